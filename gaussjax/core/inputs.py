@@ -1,0 +1,234 @@
+"""Turns what users pass into arrays, or says what is wrong with it.
+
+Shapes are always checked. Values are checked when they can be read, that is outside `jit`.
+"""
+
+import contextlib
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from gaussjax.core import linalg
+from gaussjax.core.pytree import is_concrete
+
+USE_FLOAT64 = 'use float64, by calling jax.config.update("jax_enable_x64", True) at start-up'
+
+
+def numeric(value: Any, name: str) -> Any:
+    """A JAX array as it is, and anything else as a NumPy array of its own precision."""
+    if isinstance(value, list | tuple) and not is_concrete(value):
+        value = jnp.asarray(value)
+    if hasattr(value, "columns"):
+        columns = [_column(value[label], f"column {label!r} of {name}") for label in value.columns]
+        return np.stack(columns, axis=1) if columns else np.empty((len(value), 0))
+    return _column(value, name)
+
+
+def _column(value: Any, name: str) -> Any:
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix. Pass a dense one: {name}.toarray().")
+    if isinstance(value, np.ma.MaskedArray):
+        value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
+    if hasattr(value, "isna") and value.isna().any() and value.dtype.kind not in "mM":
+        value = value.astype(object).where(value.notna(), np.nan)  # pandas' NA has no float value.
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} differ in length. Pad them with NaN.") from error
+    if array.dtype.kind in "cmM":
+        raise TypeError(f"{name} has dtype {array.dtype}. Convert it to real numbers.")
+    if array.dtype.kind in "OSUT":
+        for index, cell in np.ndenumerate(array):
+            if isinstance(cell, str | bytes) or not (cell is None or hasattr(cell, "__float__")):
+                place = f"column {index[1]} of {name}" if array.ndim == 2 else name
+                raise TypeError(
+                    f"Found text or another non-number in {place}: {cell!r}. "
+                    "Drop it, or encode it as numbers."
+                )
+        return array.astype(np.float64)
+    return array
+
+
+def float_dtype(*arrays: Any) -> np.dtype:
+    """The precision to work in: the widest among the floats given, and at least float32."""
+    floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
+    wide = not floats or any(dtype.itemsize >= 8 for dtype in floats)
+    return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+
+
+def eagerly(tree: Any) -> contextlib.AbstractContextManager:
+    """A context in which work on `tree`, if it is concrete, is not staged into a caller's `jit`."""
+    return jax.core.eval_context() if is_concrete(tree) else contextlib.nullcontext()
+
+
+def to_device(array: Any, dtype: Any) -> Array:
+    """`array` as a JAX array, which stays concrete even inside a caller's `jit`."""
+    with eagerly(array), np.errstate(over="ignore"):
+        if isinstance(array, jax.Array):
+            return array.astype(dtype)
+        # A copy, because JAX may share memory with an array that its owner goes on to change.
+        return jax.device_put(np.array(array, dtype, order="C"))
+
+
+def parameters(**named: Any) -> list[Any]:
+    """The parameters of a model, checked to be finite. Host arrays stay on the host."""
+    arrays = [numeric(value, name) for name, value in named.items()]
+    for name, array in zip(named, arrays, strict=True):
+        require(array, np.isfinite, f"{name} holds NaN or infinity. Pass finite values.")
+    return arrays
+
+
+def require(array: Any, holds: Any, message: str) -> None:
+    """Raises unless `holds(array)` is true throughout. Traced arrays pass."""
+    if is_concrete(array) and not np.all(holds(np.asarray(array))):
+        raise ValueError(message)
+
+
+def require_shape(array: Any, name: str, *shapes: tuple[int | str, ...]) -> None:
+    """Raises unless `array` has one of these shapes. A letter stands for any positive size."""
+    for shape in shapes:
+        if array.ndim == len(shape) and all(
+            size > 0 if isinstance(wanted, str) else size == wanted
+            for size, wanted in zip(array.shape, shape, strict=True)
+        ):
+            return
+    wanted = " or ".join(str(shape).replace("'", "") for shape in shapes)
+    raise ValueError(f"{name} has shape {array.shape}. Pass an array of shape {wanted}.")
+
+
+def require_symmetric(matrix: Any, name: str) -> None:
+    """Compares each entry with its own two variances, so that units do not matter."""
+
+    def symmetric(a: np.ndarray) -> np.ndarray:
+        spread = np.sqrt(np.abs(np.diagonal(a, axis1=-2, axis2=-1).astype(np.float64)))
+        slack = (3e-4 if a.itemsize < 8 else 1e-5) * spread[..., None] * spread[..., None, :]
+        return np.abs(a - a.mT.astype(np.float64)) <= slack
+
+    require(
+        matrix,
+        symmetric,
+        f"{name} is not symmetric. If that is rounding, pass (matrix + matrix.T) / 2.",
+    )
+
+
+def require_semidefinite(matrix: Any, name: str) -> None:
+    def semidefinite(a: np.ndarray) -> np.ndarray:
+        variances = np.abs(np.diagonal(a, axis1=-2, axis2=-1)).astype(np.float64)
+        spread = np.sqrt(np.where(variances > 0, variances, 1))
+        least = np.linalg.eigvalsh(a / spread[..., None] / spread[..., None, :])
+        return least > -linalg.resolution(a.shape[-1], float_dtype(a))
+
+    require_symmetric(matrix, name)
+    message = f"{name} is not positive semi-definite. Remove its negative eigenvalues."
+    require(matrix, semidefinite, message)
+
+
+def checked_cholesky(matrix: Any, name: str, dtype: Any) -> Float[Array, "... d d"]:
+    """The factor of a user's matrix. It is taken in float64 where the values can be read."""
+    if not is_concrete(matrix):
+        return linalg.cholesky(matrix.astype(dtype))
+    require_symmetric(matrix, name)
+    wide = np.asarray(matrix, np.float64)
+    factor = np.empty_like(wide)
+    for index in np.ndindex(wide.shape[:-2]):
+        try:
+            factor[index] = np.linalg.cholesky((wide[index] + wide[index].T) / 2)
+        except np.linalg.LinAlgError:
+            raise ValueError(
+                f"{name}{list(index) or ''} is not positive definite: some direction has no "
+                "variance, or less than none. Drop redundant columns, or add a little to the "
+                "diagonal."
+            ) from None
+    return to_device(factor, dtype)
+
+
+def points(x: Any, mean: Array | np.ndarray, name: str = "x") -> Float[Array, "... d"]:
+    """Points at which to evaluate a model with this mean. In one dimension a vector is a column."""
+    x, size = numeric(x, name), mean.shape[-1]
+    if size == 1 and x.shape[-1:] != (1,) and x.ndim <= 1:
+        x = x[..., None]
+    if x.shape[-1:] != (size,):
+        raise ValueError(
+            f"{name} has shape {x.shape}, but {size} columns are expected. "
+            f"Pass an array of shape (..., {size}), with one point in each row."
+        )
+    return to_device(x, float_dtype(x, mean))
+
+
+_sum_is_finite = jax.jit(lambda x: jnp.isfinite(x.sum()))
+
+
+def has_missing(x: Array, missing: bool | None) -> bool:
+    """Resolves `missing=` for a query, and refuses infinities where they can be seen."""
+    if not is_concrete(x):
+        return bool(missing)
+    with jax.core.eval_context():
+        if _sum_is_finite(x):
+            return bool(missing)
+        if jnp.isinf(x).any():
+            raise ValueError("x holds an infinity. Drop its row, or mark it missing with NaN.")
+        return bool(jnp.isnan(x).any()) if missing is None else missing
+
+
+def split_indices(indices: Any, size: int) -> tuple[Int[np.ndarray, " b"], Int[np.ndarray, " a"]]:
+    """The coordinates named, in the order given, and the others, in their own order.
+
+    This runs on the host, because JAX would clamp an index that is out of range.
+    """
+    if not is_concrete(indices):
+        raise TypeError(
+            "indices decide the shape of the result, so they cannot be traced. "
+            "Make them static, or use condition_on_mask."
+        )
+    given = np.arange(size)[indices] if isinstance(indices, slice) else np.atleast_1d(indices)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise TypeError(
+            f"indices must be a list of integers, not {indices!r}. "
+            "For a boolean mask, pass np.flatnonzero(mask)."
+        )
+    seen: set[int] = set()
+    for index in given.tolist():
+        if not -size <= index < size:
+            raise ValueError(f"Index {index} is out of range. Use {-size} to {size - 1}.")
+        if index % size in seen:
+            raise ValueError(f"Index {index} is repeated. Name coordinate {index % size} once.")
+        seen.add(index % size)
+    named = given.astype(np.int32) % size
+    return named, np.setdiff1d(np.arange(size, dtype=np.int32), named)
+
+
+def sample_shape(shape: int | tuple[int, ...]) -> tuple[int, ...]:
+    """Lets a count stand for a shape."""
+    return tuple(int(size) for size in np.atleast_1d(shape))
+
+
+def flatten_rows(x: Float[Array, "... d"]) -> Float[Array, "n d"]:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def count(value: Any, name: str, least: int = 1) -> int:
+    """A whole number that sets a shape, and so cannot be traced."""
+    if not is_concrete(value):
+        raise TypeError(f"{name} sets a shape, so it cannot be traced. Mark it static in jit.")
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
+        raise ValueError(f"{name} is {value!r}. Pass a whole number, at least {least}.")
+    return int(value)
+
+
+def noise_of_rows(noise: Any, x: Float[Array, "... d"]) -> Array | None:
+    """`noise=` as variances, (N, D), or covariances, (N, D, D)."""
+    if noise is None:
+        return None
+    noise, size = numeric(noise, "noise"), x.shape[-1]
+    column = [x.shape[:-1]] if size == 1 else []
+    require_shape(noise, "noise", x.shape, (*x.shape, size), (size,), (), *column)
+    noise = to_device(noise, x.dtype)
+    if noise.ndim > x.ndim:
+        return noise.reshape(-1, size, size)
+    return flatten_rows(
+        jnp.broadcast_to(noise[..., None] if noise.shape in column else noise, x.shape)
+    )

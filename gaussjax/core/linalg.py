@@ -1,0 +1,188 @@
+"""Products and factorisations, safe under any `vmap` and on any device.
+
+Two batched LAPACK calls in one program can wait for each other's threads for ever. So on the CPU
+a batch is factored one matrix at a time, or in plain JAX if the matrices are small, and every
+derivative here is written with products alone.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+Square = Float[Array, "... d d"]
+Spectrum = tuple[Float[Array, "... d"], Square]
+
+# Up to this size, elimination in plain JAX beats the cost of calling LAPACK.
+_SMALL = 12
+
+# GPUs would otherwise round the factors to TF32, and TPUs to bfloat16.
+einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def matmul(a: Float[Array, "... m n"], b: Float[Array, "... n p"]) -> Float[Array, "... m p"]:
+    """a b, at full precision."""
+    return einsum("...mn,...np->...mp", a, b)
+
+
+def matvec(a: Float[Array, "... m n"], v: Float[Array, "... n"]) -> Float[Array, "... m"]:
+    """a v, at full precision."""
+    return einsum("...mn,...n->...m", a, v)
+
+
+def gram(root: Float[Array, "... d m"]) -> Square:
+    """root rootᵀ."""
+    return symmetrise(matmul(root, root.mT))
+
+
+def symmetrise(a: Square) -> Square:
+    return (a + a.mT) / 2
+
+
+def diagonal(a: Square) -> Float[Array, "... d"]:
+    return jnp.diagonal(a, axis1=-2, axis2=-1)
+
+
+def embed(v: Float[Array, "... d"]) -> Square:
+    """The diagonal matrices that hold `v`."""
+    shape = (*v.shape, v.shape[-1])
+    return jnp.where(jnp.broadcast_to(jnp.eye(shape[-1], dtype=bool), shape), v[..., None], 0)
+
+
+def identity_like(a: Square) -> Square:
+    return jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), a.shape)
+
+
+def _factorise(
+    native: Callable[[Array], Any], a: Array, small: Callable[[Array], Any] | None = None
+) -> Any:
+    """Applies a function of one matrix over the leading axes of `a`."""
+    on_cpu = small if small and a.shape[-1] <= _SMALL else None
+    on_cpu = on_cpu or jax.custom_batching.sequential_vmap(native)
+    for _ in range(a.ndim - 2):
+        on_cpu, native = jax.vmap(on_cpu), jax.vmap(native)
+    return lax.platform_dependent(a, cpu=on_cpu, default=native)
+
+
+def _eliminate(step: Callable[[Array, Any], tuple[Array, Array]], a: Array) -> Array:
+    """Stacks what `step` yields for each pivot."""
+    return lax.scan(step, a, jnp.arange(len(a)), unroll=len(a) <= 2)[1]
+
+
+def _small_cholesky(a: Array) -> Array:
+    def step(rest: Array, j: Array) -> tuple[Array, Array]:
+        column = jnp.where(jnp.arange(len(a)) >= j, rest[j] / jnp.sqrt(rest[j, j]), 0)
+        return rest - jnp.outer(column, column), column
+
+    return _eliminate(step, a).T
+
+
+def _small_inverse(factor: Array) -> Array:
+    def step(rest: Array, j: Array) -> tuple[Array, Array]:
+        row = rest[j] / factor[j, j]
+        return rest - jnp.outer(factor[:, j], row), row
+
+    return _eliminate(step, identity_like(factor))
+
+
+@jax.custom_jvp
+@jax.jit
+def invert_lower(factor: Square) -> Square:
+    """L⁻¹ for a lower triangular L. With it, one product whitens any number of rows."""
+    return _factorise(
+        lambda a: lax.linalg.triangular_solve(a, identity_like(a), left_side=True, lower=True),
+        factor,
+        _small_inverse,
+    )
+
+
+@invert_lower.defjvp
+def _invert_lower_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = invert_lower(*primals)
+    return inverse, -matmul(matmul(inverse, jnp.tril(*tangents)), inverse)
+
+
+def _factor_tangent(factor: Square, whitened: Square) -> Square:
+    """dL, given L⁻¹ dΣ L⁻ᵀ: L times its lower triangle, with the diagonal halved."""
+    return matmul(factor, jnp.tril(whitened) - embed(diagonal(whitened)) / 2)
+
+
+@jax.custom_jvp
+@jax.jit
+def cholesky(a: Square) -> Square:
+    """The lower triangular L with L Lᵀ = a. It holds NaN if `a` is not positive definite."""
+    return _factorise(lax.linalg.cholesky, symmetrise(a), _small_cholesky)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = cholesky(*primals)
+    inverse = invert_lower(factor)
+    whitened = matmul(matmul(inverse, symmetrise(*tangents)), inverse.mT)
+    return factor, _factor_tangent(factor, whitened)
+
+
+@jax.custom_jvp
+@jax.jit
+def triangularise(root: Float[Array, "... d m"]) -> Square:
+    """The Cholesky factor of root rootᵀ, by QR, so that the product is never formed. m ≥ d."""
+
+    def by_qr(a: Array) -> Array:
+        # Householder QR keeps small entries beside large ones only if the large ones are the
+        # pivots. LU finds that order, whatever the units of each variable.
+        order = lax.linalg.lu(a.T)[2]
+        upper = jnp.linalg.qr(a.T[order], mode="r")
+        return jnp.where(diagonal(upper)[:, None] < 0, -upper, upper).T
+
+    return _factorise(by_qr, root)
+
+
+@triangularise.defjvp
+def _triangularise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = triangularise(*primals)
+    inverse = invert_lower(factor)
+    half = matmul(matmul(inverse, *tangents), matmul(inverse, *primals).mT)
+    return factor, _factor_tangent(factor, half + half.mT)
+
+
+@jax.custom_jvp
+@jax.jit
+def spectrum(root: Square) -> Spectrum:
+    """The eigenvalues of root rootᵀ, largest first, and its eigenvectors as columns.
+
+    Taken from the root by SVD, small eigenvalues keep twice the digits that `eigh` leaves them.
+    """
+
+    def by_svd(a: Array) -> Spectrum:
+        order = jnp.argsort(-jnp.abs(a).max(1))  # Graded matrices fare best largest first.
+        _, singular, axes = jnp.linalg.svd(a[order].T)
+        axes = axes.T[jnp.argsort(order)]
+        largest = jnp.take_along_axis(axes, jnp.abs(axes).argmax(0)[None], 0)
+        return singular**2, axes * jnp.sign(largest)
+
+    return _factorise(by_svd, root)
+
+
+@spectrum.defjvp
+def _spectrum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Spectrum, Spectrum]:
+    values, axes = spectrum(*primals)
+    change = 2 * symmetrise(matmul(matmul(axes.mT, *tangents), matmul(axes.mT, *primals).mT))
+    # Between equal eigenvalues the axes are arbitrary, so they are held still.
+    gap = values[..., None, :] - values[..., :, None]
+    distinct = jnp.abs(gap) > 16 * jnp.finfo(gap.dtype).eps * values[..., None, :]
+    turn = jnp.where(distinct, change / jnp.where(distinct, gap, 1), 0)
+    return (values, axes), (diagonal(change), matmul(axes, turn))
+
+
+def eigh(a: Square) -> Spectrum:
+    """Eigenvalues, smallest first, and eigenvectors of a symmetric matrix. No derivative."""
+    return _factorise(lambda one: tuple(jnp.linalg.eigh(one)), lax.stop_gradient(a))
+
+
+def resolution(n_features: int, dtype: Any) -> float:
+    """The least eigenvalue of a correlation matrix that survives rounding and refactoring."""
+    return max(4 * (n_features + 2) * float(jnp.finfo(dtype).eps), 1e-13)

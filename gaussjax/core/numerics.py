@@ -1,0 +1,50 @@
+"""Elementwise operations whose values and derivatives stay finite at zero."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+
+def safe_divide(numerator: Array, denominator: Array) -> Array:
+    """The quotient, or zero where the denominator is so small that its square would be zero."""
+    positive = denominator > jnp.finfo(denominator.dtype).tiny ** 0.5
+    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+
+
+def safe_log(x: Array) -> Array:
+    """The logarithm, with a zero derivative where it is −∞."""
+    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with a zero derivative at zero."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def weighted_log(weight: Array, x: Array) -> Array:
+    """weight · ln x, where a zero weight gives zero."""
+    return weight * jnp.log(jnp.where(weight == 0, 1, x))
+
+
+def normalise(
+    log_joint: Float[Array, "k *rows"],
+) -> tuple[Float[Array, "k *rows"], Float[Array, "*rows"]]:
+    """Bayes' rule along the first axis: the posterior, and the log of the evidence (M3)."""
+    peak = jax.lax.stop_gradient(log_joint.max(0))
+    joint = jnp.exp(log_joint - peak[None])
+    total = joint.sum(0)
+    return joint * (1 / total)[None], peak + jnp.log(total)
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """`flag`, or under `vmap` one flag that says whether any member's is set.
+
+    `lax.cond` on a batched flag runs both branches. On this one it still runs only one.
+    """
+    return flag
+
+
+@any_in_batch.def_vmap
+def _any_over_members(_size: int, _batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return any_in_batch(flags.any()), False

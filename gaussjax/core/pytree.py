@@ -1,0 +1,88 @@
+"""Frozen dataclasses that JAX can pass through `jit`, `vmap` and `grad`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, ArrayLike
+
+T = TypeVar("T")
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Marks a field as part of the compiled program, and not of its input."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Makes `cls` a frozen dataclass and registers it with JAX.
+
+    `register_dataclass` is avoided: it can give two classes with the same fields the same tree
+    structure, and `jit` then runs one class's code for the other.
+    """
+    cls = dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)(cls)
+    fields = dataclasses.fields(cls)  # pyright: ignore[reportArgumentType]
+    dynamic = [f.name for f in fields if not f.metadata.get("static")]
+    fixed = [f.name for f in fields if f.metadata.get("static")]
+
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in dynamic]
+        return children, tuple(getattr(node, name) for name in fixed)
+
+    def unflatten(constants: tuple[Any, ...], children: Any) -> T:
+        node = object.__new__(cls)  # JAX rebuilds trees around placeholders, so skip __init__.
+        vars(node).update(zip(dynamic + fixed, (*children, *constants), strict=True))
+        return node
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
+
+
+def leading(vector: Array, like: Array) -> Array:
+    """`vector` with trailing axes added, so that it broadcasts along the first axes of `like`."""
+    return vector.reshape(vector.shape + (1,) * (like.ndim - vector.ndim))
+
+
+def choose(condition: ArrayLike, if_true: T, if_false: T) -> T:
+    """`jnp.where` over two trees. A vector condition picks along their first axis."""
+    mask = jnp.asarray(condition)
+    return jax.tree.map(
+        lambda a, b: jnp.where(leading(mask, jnp.asarray(a)), a, b), if_true, if_false
+    )
+
+
+def take(tree: T, index: Any) -> T:
+    """Indexes every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def cast(tree: T, dtype: Any) -> T:
+    """Converts every leaf."""
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), tree)
+
+
+def all_finite(tree: Any) -> Array:
+    """Whether no leaf holds a NaN or an infinity."""
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def is_concrete(tree: Any) -> bool:
+    """Whether the values can be read now, as they cannot inside `jit`, `vmap` or `grad`."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def sparse_jvp(function: Callable[..., T], primals: tuple, tangents: tuple) -> T:
+    """The tangent from `jax.jvp`, with no work or memory for tangents that are symbolic zeros."""
+    leaves, tree = jax.tree.flatten(primals)
+    moving = {
+        i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
+    }
+
+    def of_moving(values: dict[int, Array]) -> T:
+        return function(*tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]

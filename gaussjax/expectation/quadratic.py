@@ -1,0 +1,80 @@
+"""The fast pass: with φ(x) = (1, x, x xᵀ), the E-step and the statistics are one product each.
+
+It takes half the arithmetic of the centred pass and far less memory traffic. But all components
+measure from one centre, so it cancels for those that lie far from it. `is_accurate` says when.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from gaussjax.core import linalg
+from gaussjax.core.numerics import safe_log
+from gaussjax.core.rows import Rows, fold_rows
+from gaussjax.density import log_normal
+from gaussjax.expectation.centred import assign
+from gaussjax.mixture import Mixture
+from gaussjax.statistics import Moments, Statistics
+from gaussjax.storage import Factors, Independent, Storage
+from gaussjax.structures import LowRank, Structure
+
+# Terms of size B round to about eps · B / √D in any one direction. This keeps that under 1e-4 of
+# a variance in float32.
+_LARGEST_TERMS = 512
+
+
+def suits(mixture: Mixture, rows: Rows, structure: Structure) -> bool:
+    """Whether this pass applies, and saves enough to be worth compiling."""
+    scale, (k, d) = mixture.components.scale, mixture.means.shape
+    low_rank = isinstance(scale, Factors) or isinstance(structure, LowRank)
+    same_terms = isinstance(scale, Independent) != structure.dense
+    # The D² / 2 features cost the same however few components share them.
+    shared = k >= 2 + d // 16 if structure.dense else k >= 2
+    return rows.complete and not low_rank and same_terms and shared and len(rows) > 2048
+
+
+def is_accurate(
+    centre: Float[Array, " d"], means: Float[Array, "k d"], scale: Storage
+) -> Bool[Array, " k"]:
+    """Bounds B = Σ_j Λ_jj E[(x_j − centre_j)²], the size of the terms that must cancel in Δ²."""
+    terms = (scale.precisions * ((means - centre[None]) ** 2 + scale.variances)).sum(-1)
+    return terms <= _LARGEST_TERMS * len(centre) ** 0.5
+
+
+def expect(mixture: Mixture, rows: Rows, dense: bool) -> tuple[Statistics, Float[Array, ""]]:
+    """The statistics and the log-likelihood."""
+    centre, scale, (k, d) = mixture.mean, mixture.components.scale, mixture.means.shape
+    offsets = mixture.means - centre[None]
+    # The features are y_i y_j for these pairs, where y = (1, x − centre). They begin with y itself.
+    i, j = np.triu_indices(d + 1)
+    if dense:
+        whitening = scale.whitening()
+        augmented = jnp.concatenate([-linalg.matvec(whitening, offsets)[..., None], whitening], -1)
+        twice = np.where(i == j, 1, 2).astype(centre.dtype)[None]
+        distance = linalg.gram(augmented.mT)[:, i, j] * twice
+    else:
+        pull = scale.precisions * offsets
+        distance = jnp.hstack(
+            [(pull * offsets).sum(-1, keepdims=True), -2 * pull, scale.precisions]
+        )
+    constant = safe_log(mixture.weights) + log_normal(d, scale.log_det, distance[:, 0])
+    constant = jnp.maximum(constant, -1e30)  # Keeps infinities out of the product.
+    coefficients = jnp.hstack([constant[:, None], -0.5 * distance[:, 1:]])
+
+    def summarise(chunk: Rows, _: Array) -> tuple[Array, Array]:
+        x = chunk.x - centre[None]
+        y = jnp.hstack([jnp.ones_like(x[:, :1]), x])
+        features = y.T[i] * y.T[j] if dense else jnp.hstack([y, x * x]).T
+        weights, log_likelihood = assign(linalg.matmul(coefficients, features), chunk)
+        return linalg.einsum("fc,kc->fk", features, weights), log_likelihood
+
+    sums, log_likelihood = fold_rows(summarise, rows, coefficients.shape[1] + 2 * k)
+    sums = sums.T
+    if dense:
+        place = np.zeros((d + 1, d + 1), np.int32)
+        place[i, j] = place[j, i] = np.arange(len(i))
+        second = sums[:, place[1:, 1:]]
+    else:
+        second = sums[:, d + 1 :]
+    moments = Moments(sums[:, 0], sums[:, 1 : d + 1], second)
+    return moments.centred(jnp.broadcast_to(centre, (k, d))), log_likelihood

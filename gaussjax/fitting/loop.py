@@ -1,0 +1,259 @@
+"""The EM loop: when to stop, what to report, and how to jump ahead.
+
+`advance` takes the result of one pass. So the same state machine serves a compiled loop, a scan
+that is differentiated, and a Python loop over a stream.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from gaussjax.core import inputs
+from gaussjax.core.numerics import safe_divide
+from gaussjax.core.pytree import choose, leading, pytree, static
+from gaussjax.core.rows import Rows
+from gaussjax.expectation import expect
+from gaussjax.fitting.maximisation import Spec, maximise
+from gaussjax.fitting.result import HISTORY, Status
+from gaussjax.gaussian import Gaussian
+from gaussjax.mixture import Mixture
+from gaussjax.statistics import Statistics
+
+RUNNING = -1
+
+# Fast modes hide slow ones at first, so at least this many steps are assumed to be still to come.
+_LEAST_HORIZON = 20.0
+
+# Where a SQUAREM cycle stands, by what `State.model` is.
+_FRESH, _SECOND, _JUMPED, _LANDED = range(4)
+
+
+def default_tol(dtype: Any) -> float:
+    """In standard deviations: far inside any statistical error, and clear of the rounding."""
+    return 3e-4 if jnp.finfo(dtype).bits < 64 else 1e-6
+
+
+@pytree
+class Stopping:
+    """When to stop. `max_iter` and `tol` are traced, so new values compile nothing."""
+
+    max_iter: Int[Array, ""]
+    tol: Float[Array, ""]
+    accelerate: bool = static(default=False)
+    criterion: str = static(default="distance")
+
+    @staticmethod
+    def of(
+        max_iter: Any, tol: Any, dtype: Any, accelerate: bool = False, criterion: str = "distance"
+    ) -> "Stopping":
+        if criterion not in ("distance", "likelihood"):
+            raise ValueError(f'criterion={criterion!r} is unknown. Use "distance" or "likelihood".')
+        tol = default_tol(dtype) if tol is None else tol
+        max_iter, tol = inputs.parameters(max_iter=max_iter, tol=tol)
+        inputs.require(max_iter, lambda n: n >= 0, "max_iter is negative. Use 0 or more.")
+        inputs.require(tol, lambda t: t >= 0, "tol is negative. Use 0 or more.")
+        max_iter, tol = inputs.to_device(max_iter, jnp.int32), inputs.to_device(tol, dtype)
+        return Stopping(max_iter, tol, accelerate and criterion == "distance", criterion)
+
+
+@pytree
+class Jump:
+    """SQUAREM's memory: the plain step that a jump replaced, and the longest jump to try."""
+
+    phase: Int[Array, ""]
+    fallback: Mixture
+    reach: Float[Array, ""]
+
+
+@pytree
+class State:
+    """The loop between two passes."""
+
+    model: Mixture  # To be passed over the data next.
+    best: Mixture  # The last one accepted. The next five fields describe it.
+    log_likelihood: Float[Array, ""]
+    objective: Float[Array, ""]  # With the log-prior.
+    gain: Float[Array, ""]
+    step: Float[Array, " p"]  # The EM step from it, in its own units.
+    distance: Float[Array, ""]  # Estimated, to the limit.
+    horizon: Float[Array, ""]
+    n_passes: Int[Array, ""]
+    status: Int[Array, ""]
+    history: Float[Array, " 128"]
+    jump: Jump | None
+
+    @property
+    def running(self) -> Bool[Array, ""]:
+        return self.status == RUNNING
+
+
+def units(mixture: Mixture) -> Mixture:
+    """For each parameter, about the change that moves the log-density of a typical row by 1."""
+    root = jnp.sqrt(jnp.maximum(mixture.weights, 1e-6))
+    size = jnp.sqrt(mixture.components.variance * mixture.n_features) / root[:, None]
+    like = lambda a: jnp.broadcast_to(leading(size if a.ndim > 1 else size[:, 0], a), a.shape)
+    scale = jax.tree.map(like, mixture.components.scale)
+    return lax.stop_gradient(Mixture(root, Gaussian(size, scale), mixture.structure))
+
+
+def _step_between(old: Mixture, new: Mixture) -> Float[Array, " p"]:
+    def one(a: Array, b: Array, unit: Array) -> Array:
+        # A mean far from zero may flip between two neighbouring floats for ever.
+        rounding = jnp.abs(b - a) <= jnp.finfo(a.dtype).eps * jnp.abs(a)
+        return jnp.where(rounding, 0, (b - a) / unit).ravel()
+
+    return lax.stop_gradient(jnp.hstack(jax.tree.leaves(jax.tree.map(one, old, new, units(old)))))
+
+
+def begin(start: Mixture, stopping: Stopping, fault: Array | int = RUNNING) -> State:
+    """The state before the first pass. A fault in the input ends the loop at once."""
+    dtype = start.means.dtype
+    number = lambda value: jnp.asarray(value, dtype)
+    size = sum(leaf.size for leaf in jax.tree.leaves(start))
+    return State(
+        model=start,
+        best=start,
+        log_likelihood=number(jnp.nan),
+        objective=number(-jnp.inf),
+        gain=number(jnp.inf),
+        step=jnp.zeros(size, dtype),
+        distance=number(jnp.inf),
+        horizon=number(_LEAST_HORIZON),
+        n_passes=jnp.int32(0),
+        status=jnp.asarray(fault, jnp.int32),
+        history=jnp.zeros(HISTORY, dtype),
+        jump=Jump(jnp.int32(_FRESH), start, number(4)) if stopping.accelerate else None,
+    )
+
+
+def advance(
+    state: State, seen: Statistics, log_likelihood: Array, spec: Spec, stopping: Stopping
+) -> State:
+    """Takes in the pass of `state.model`, and decides what to pass next."""
+    model, jump, dtype = state.model, state.jump, log_likelihood.dtype
+    eps = jnp.finfo(dtype).eps
+    objective = lax.stop_gradient(log_likelihood + spec.log_prior(model))
+    updated = maximise(seen, spec, model)
+    step = _step_between(model, updated)
+
+    # Steps that shrink by ρ have 1 / (1 − ρ) times their length still to go.
+    size, last = jnp.linalg.norm(step), jnp.linalg.norm(state.step)
+    ahead = safe_divide(last, jnp.linalg.norm(step - state.step))
+    consecutive = state.n_passes > 0 if jump is None else jump.phase == _SECOND
+    distance = size * jnp.maximum(ahead, state.horizon)
+    distance = jnp.where(consecutive & (size <= last), distance, jnp.inf)
+    # Real steps keep their direction. Small ones that turn back are rounding, and the limit is met.
+    scale = lax.stop_gradient(model.components.scale)
+    conditioning = (model.weights * (scale.precisions * scale.variances).mean(-1)).sum()
+    rounding = jnp.minimum(eps * (1000 + lax.stop_gradient(conditioning)), 0.01)
+    turned = consecutive & ((step * state.step).sum() <= 0) & (size <= rounding)
+    distance = jnp.where(turned | (size == 0), 0, distance)
+
+    accept = jnp.isfinite(log_likelihood)
+    failed = ~accept
+    last_pass = state.n_passes >= stopping.max_iter
+    if jump is not None:
+        slack = 4 * eps * (jnp.abs(state.objective) + seen.count.sum())
+        on_trial = jump.phase >= _JUMPED
+        improved = (jump.phase == _LANDED) & (objective >= state.objective - slack)
+        accept, failed = accept & (~on_trial | improved), failed & ~on_trial
+    valid = updated.is_valid()
+
+    # With tol = 0 the loop runs on, and still reports at its end whether the limit was met.
+    tol = jnp.where(stopping.tol > 0, stopping.tol, default_tol(dtype))
+    if stopping.criterion == "likelihood":
+        close = jnp.abs(state.gain) < stopping.tol * seen.count.sum()
+    else:
+        close = (distance <= tol) & ((stopping.tol > 0) | last_pass)
+    ending = {
+        Status.INVALID_START: failed & (state.n_passes == 0),
+        Status.COLLAPSED: failed,
+        Status.CONVERGED: accept & close,
+        Status.MAX_ITER: last_pass,
+    }
+    status = jnp.where(accept & ~valid, int(Status.COLLAPSED), RUNNING)
+    for code, flag in reversed(ending.items()):
+        status = jnp.where(flag, int(code), status)
+
+    accepted = replace(
+        state,
+        best=model,
+        log_likelihood=log_likelihood,
+        objective=objective,
+        gain=objective - state.objective,
+        step=step,
+        distance=distance,
+    )
+    new = replace(choose(accept, accepted, state), model=choose(valid, updated, model))
+    if jump is not None:
+        new = _squarem(state, new, jump, accept, valid, ahead)
+    history = jnp.where(
+        jnp.arange(HISTORY, dtype=jnp.int32) >= state.n_passes, new.log_likelihood, state.history
+    )
+    return replace(
+        new,
+        n_passes=state.n_passes + 1,
+        status=status.astype(jnp.int32),
+        history=lax.stop_gradient(history),
+    )
+
+
+def _squarem(
+    old: State, new: State, jump: Jump, accept: Array, valid: Array, ahead: Array
+) -> State:
+    """Varadhan and Roland's extrapolation: from θ₀, θ₁ and θ₂, jump to θ₀ + 2α r + α² v.
+
+    Here r = θ₁ − θ₀, v = θ₂ − 2θ₁ + θ₀ and α = |r| / |v|. One EM step from the jump restores the
+    structure. The result is accepted only if it beats θ₁; otherwise the loop goes on from θ₂.
+    """
+    alpha = jnp.clip(ahead, 1, jump.reach)
+    leap = lambda a, b, c: a + 2 * alpha * (b - a) + alpha**2 * ((c - b) - (b - a))
+    target = jax.tree.map(leap, old.best, old.model, new.model)
+    target = replace(target, weights=target.weights / target.weights.sum())
+    wanted = (jump.phase == _SECOND) & (alpha > 1.5)
+    leaps = wanted & target.is_valid()
+    lands = (jump.phase == _JUMPED) & valid
+    retreats = ~accept & ~lands
+
+    phase = jnp.where(leaps, _JUMPED, jnp.where(lands, _LANDED, jnp.where(accept, _SECOND, _FRESH)))
+    reach = jnp.where(leaps & (alpha == jump.reach), 4 * jump.reach, jump.reach)
+    reach = jnp.where(retreats, reach / 8, jnp.where(wanted & ~leaps, alpha / 2, reach))
+    return replace(
+        new,
+        model=choose(leaps, target, choose(retreats, jump.fallback, new.model)),
+        horizon=jnp.where(leaps, jnp.maximum(old.horizon, alpha), old.horizon),
+        jump=Jump(
+            phase.astype(jnp.int32), choose(leaps, new.model, jump.fallback), reach.clip(2, 1e4)
+        ),
+    )
+
+
+def iterate(state: State, rows: Rows, spec: Spec, stopping: Stopping) -> State:
+    """One pass, and its consequences."""
+    return advance(state, *expect(state.model, rows, spec.structure), spec, stopping)
+
+
+def run(
+    state: State,
+    rows: Rows,
+    spec: Spec,
+    stopping: Stopping,
+    worthwhile: Callable[[State], Array | bool] = lambda _: True,
+) -> State:
+    """Iterates until the state has a status, or going on is no longer `worthwhile`."""
+    going = lambda state: state.running & worthwhile(state)
+    return lax.while_loop(going, lambda state: iterate(state, rows, spec, stopping), state)
+
+
+def unroll(state: State, rows: Rows, spec: Spec, stopping: Stopping, n_steps: int) -> State:
+    """`run` as a scan of fixed length, which reverse mode can go back through."""
+
+    def step(state: State, _: None) -> tuple[State, None]:
+        return choose(state.running, iterate(state, rows, spec, stopping), state), None
+
+    return lax.scan(step, state, length=n_steps + 1)[0]

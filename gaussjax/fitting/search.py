@@ -1,0 +1,138 @@
+"""The search for the best sound optimum: many short runs of EM on a sample, judged fairly."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from gaussjax.core.numerics import any_in_batch
+from gaussjax.core.pytree import choose
+from gaussjax.core.rows import Rows
+from gaussjax.fitting import loop, starts
+from gaussjax.fitting.maximisation import Spec
+from gaussjax.gaussian import Gaussian
+from gaussjax.mixture import Mixture
+from gaussjax.structures import Structure
+
+_TRIAL_STEPS = 60
+_TRIAL_TOL = 0.01
+
+# The arithmetic that the default search may spend on one step of all its trials.
+_WORK = 2.5e7
+
+
+class Candidate(NamedTuple):
+    mixture: Mixture
+    score: Float[Array, ""]
+    suspect: Bool[Array, " k"]
+
+
+def default_trials(
+    n_rows: Array, n_sampled: Array, k: Array, d: int, structure: Structure
+) -> Array:
+    """Many where a trial is cheap and optima are plentiful, and few on large data."""
+    cost = n_sampled * k * ((d + 4) ** 2 if structure.dense else 8 * (d + 4))
+    trials = _WORK / cost * jnp.minimum(1, 1e4 / n_rows)
+    return jnp.where(k > 1, trials.clip(6, 160), 1).astype(jnp.int32)
+
+
+def blank(k: int, d: int, dtype: Any, structure: Structure) -> Mixture:
+    """K standard Gaussians: the model to return when the input allows no other."""
+    components = Gaussian(jnp.zeros((k, d), dtype), structure.unit(k, d, dtype))
+    return Mixture(jnp.full(k, 1 / k, dtype), components, structure)
+
+
+def widen(mixture: Mixture, which: Bool[Array, " k"], spec: Spec) -> Mixture:
+    """Gives these components the typical spread of the data, on top of their own."""
+    assert spec.floor is not None
+    scale = mixture.components.scale
+    extra = jnp.broadcast_to(spec.floor.spread**2, mixture.means.shape)
+    return replace(
+        mixture, components=Gaussian(mixture.means, choose(which, scale.widen(extra), scale))
+    )
+
+
+def judge(
+    mixture: Mixture, objective: Array, weight: Array, n_rows: Array, spec: Spec
+) -> Candidate:
+    """Scores a fit so that shrinking onto a few rows earns nothing (M9).
+
+    A component is suspect if it rests on the floor, or on too few rows for its covariance. Its rows
+    are then scored as if it had the data's typical spread. A far outlier is still better off with
+    a component of its own, and a clump inside a cluster is not.
+    """
+    assert spec.floor is not None
+    scale = mixture.components.scale
+    informed = spec.prior is not None and spec.prior.components is not None
+    fewest = 0 if informed else spec.structure.fewest_rows(mixture.n_features)
+    suspect = spec.floor.touches(scale, spec.structure) | (mixture.weights * n_rows < fewest - 0.01)
+    suspect = suspect if spec.active is None else suspect & spec.active
+    unearned = (widen(mixture, suspect, spec).components.scale.log_det - scale.log_det) / 2
+    score = objective - weight * (mixture.weights * unearned).sum()
+    score -= suspect.astype(score.dtype).sum() * mixture.n_features * weight / n_rows
+    return Candidate(mixture, jnp.where(jnp.isnan(score), -jnp.inf, score), suspect)
+
+
+def is_collapsed(mixture: Mixture, spec: Spec) -> Bool[Array, ""]:
+    """Whether a component rests on the floor inside a sound one, where no gap excuses it."""
+    assert spec.floor is not None
+    scale, used = mixture.components.scale, mixture.weights > 0
+    floored = spec.floor.touches(scale, spec.structure)
+    whiten = scale.whitener()
+
+    def inside_any(mean: Array) -> Array:
+        distances = (whiten((mean[None] - mixture.means)[..., None]) ** 2).sum((1, 2))
+        return (used & ~floored & (distances < (mixture.n_features**0.5 + 3) ** 2)).any()
+
+    return (used & floored & lax.map(inside_any, mixture.means)).any()
+
+
+def search(
+    key: PRNGKeyArray, sample: Rows, spec: Spec, k: int, n_trials: Int[Array, ""]
+) -> Candidate:
+    """The best of `n_trials` runs. The first few, and then every fourth, start afresh."""
+    dtype, d = sample.x.dtype, sample.x.shape[1]
+    active = jnp.ones(k, bool) if spec.active is None else spec.active
+    weight, n_rows = sample.counted.sum(), (sample.counted > 0).astype(dtype).sum()
+    views = starts.views(sample, spec)
+    stopping = loop.Stopping(
+        jnp.int32(_TRIAL_STEPS), jnp.asarray(_TRIAL_TOL, dtype), accelerate=True
+    )
+    margin = 0.01 * weight / n_rows  # Less than this is the same optimum, found again.
+
+    def trial(state: tuple[Array, Candidate, Candidate]) -> tuple[Array, Candidate, Candidate]:
+        t, best, current = state
+        dice = starts.Dice.roll(jax.random.fold_in(key, t), k, sample)
+
+        def afresh() -> starts.Labels:
+            view = views[jnp.where(t < starts.N_VIEWS, t, t // 4) % starts.N_VIEWS]
+            emphasis = jnp.where(t < starts.N_VIEWS - 1, 1, 0.01 + dice.columns**2)
+            return starts.k_means(view * emphasis[:, None], sample, active, dice)
+
+        varied = lambda: starts.vary(current.mixture, current.suspect, sample, spec, dice)
+        labels = lax.cond((t < starts.N_VIEWS) | (t % 4 == 0), afresh, varied)
+
+        def promising(run: loop.State) -> Array:
+            hope = run.objective + 30 * jnp.abs(run.gain)
+            return (t < n_trials) & ((run.n_passes < 6) | (hope > bar))
+
+        bar = best.score - 3 * weight / n_rows
+        run = loop.begin(starts.from_partition(labels, sample, spec, k), stopping)
+        run = loop.run(run, sample, spec, stopping, promising)
+        new = judge(run.best, run.objective, weight, n_rows, spec)
+        first = t == 0
+        return (
+            t + 1,
+            choose(first | (new.score > best.score + margin), new, best),
+            choose(first | (new.score > bar), new, current),
+        )
+
+    none = Candidate(
+        blank(k, d, dtype, spec.structure), jnp.asarray(-jnp.inf, dtype), jnp.zeros(k, bool)
+    )
+    # One counter for a whole batch lets `lax.cond` skip the kind of start that is not wanted.
+    unfinished = lambda state: any_in_batch(state[0] < n_trials)
+    return lax.while_loop(unfinished, trial, (jnp.int32(0), none, none))[1]

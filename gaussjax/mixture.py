@@ -1,0 +1,395 @@
+"""A mixture of Gaussians: p(x) = Σ_k π_k N(x | μ_k, Σ_k)."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from gaussjax import density, sampling, structures
+from gaussjax.core import inputs, linalg
+from gaussjax.core.inputs import to_device
+from gaussjax.core.numerics import normalise, safe_log
+from gaussjax.core.pytree import all_finite, cast, is_concrete, pytree, static, take
+from gaussjax.core.rows import Rows, map_rows
+from gaussjax.density import Observation
+from gaussjax.gaussian import (
+    POSITIVE,
+    Gaussian,
+    brief,
+    condition_block,
+    for_each_value,
+    given_block,
+    require_one,
+)
+from gaussjax.statistics import Statistics
+from gaussjax.storage import Cholesky, Diagonal, Factors, Indices, Scalar, Storage
+from gaussjax.structures import Structure
+from gaussjax.structures.base import for_all
+
+
+@pytree
+class Mixture:
+    """K weighted Gaussians. Build one with a `from_` method, or fit one.
+
+    The queries `log_prob`, `log_joint`, `responsibilities` and `predict` take rows with any leading
+    axes, in chunks, and share three keywords. `missing=True` integrates NaN out, as is done unasked
+    when `x` is concrete. `noise=` gives the rows' measurement noise. `chunk_size=` sets the chunk.
+
+    Attributes:
+        weights: π, (K,).
+        components: One `Gaussian` whose arrays have a leading axis of K.
+        structure: The constraint on the covariances, which fitting keeps.
+    """
+
+    weights: Float[Array, " k"]
+    components: Gaussian
+    structure: Structure = static()
+
+    @staticmethod
+    def from_covariances(
+        weights: Any, means: Any, covariances: Any, covariance: str | Structure | None = None
+    ) -> "Mixture":
+        """From (K,), (K, D) and (K, D, D). `covariance=` names a structure that these have.
+
+        scikit-learn's shapes work too: (D, D) if tied, (K, D) if diagonal and (K,) if spherical.
+        """
+        weights, means, covariances = _weights_and_means(weights, means, covariances=covariances)
+        k, d = means.shape
+        inputs.require_shape(covariances, "covariances", (k, d, d), (d, d), (k, d), (k,))
+        wanted = None if covariance is None else structures.resolve(covariance)
+        tied = covariances.shape == (d, d) and (k != d or wanted is None or wanted.dense)
+        if tied and k == d > 1 and wanted is None:
+            raise ValueError(
+                f"covariances of shape {(k, d)} could be one shared matrix or a row of variances "
+                'for each component. Pass covariance="tied" or covariance="diag".'
+            )
+        if tied or covariances.ndim == 3:
+            factor = inputs.checked_cholesky(covariances, "covariances", means.dtype)
+            scale = for_all(Cholesky(factor[None]), k) if tied else Cholesky(factor)
+            structure = structures.resolve("tied" if tied else "full")
+            mixture = Mixture(weights, Gaussian(means, scale), structure)
+        else:
+            mixture = Mixture.from_variances(weights, means, covariances)
+        return mixture if wanted in (None, mixture.structure) else _declare(mixture, wanted)
+
+    @staticmethod
+    def from_variances(weights: Any, means: Any, variances: Any) -> "Mixture":
+        """Diagonal from variances of shape (K, D), or spherical from (K,)."""
+        weights, means, variances = _weights_and_means(weights, means, variances=variances)
+        inputs.require_shape(variances, "variances", means.shape, weights.shape)
+        inputs.require(variances, lambda v: v > 0, POSITIVE.format("variances"))
+        deviations = to_device(variances**0.5, means.dtype)
+        scale = Diagonal(deviations) if variances.ndim == 2 else Scalar(deviations, means.shape[1])
+        return _unconstrained(weights, means, scale)
+
+    @staticmethod
+    def from_factors(weights: Any, means: Any, factors: Any, variances: Any) -> "Mixture":
+        """Low rank plus diagonal, from factors of shape (K, D, rank) and variances."""
+        noise = Mixture.from_variances(weights, means, variances)
+        (factors,) = inputs.parameters(factors=factors)
+        inputs.require_shape(factors, "factors", (*noise.means.shape, "rank"))
+        scale = Factors(to_device(factors, noise.means.dtype), noise.components.scale.pivots)
+        return _unconstrained(noise.weights, noise.means, scale)
+
+    @staticmethod
+    def from_components(weights: Any, components: Sequence[Gaussian]) -> "Mixture":
+        """From K Gaussians of one size. If their storages differ, all become full."""
+        if len({g.mean.shape for g in components}) != 1:
+            raise ValueError("components differ in size, or there are none. Pass K of one size.")
+        if len({(type(g.scale), g.scale.n_normals) for g in components}) > 1:
+            components = [Gaussian(g.mean, Cholesky(g.scale.cholesky())) for g in components]
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *components)
+        weights, means = _weights_and_means(weights, stacked.mean)
+        return _unconstrained(weights, means, cast(stacked.scale, means.dtype))
+
+    @staticmethod
+    def from_unconstrained(
+        vector: Any, n_components: int, n_features: int, covariance: str | Structure = "full"
+    ) -> "Mixture":
+        """A valid mixture from any `n_unconstrained(...)` numbers, such as a network's output.
+
+        They are K logits, K · D means and then the covariances, for which zeros give the identity.
+        """
+        structure, k, d = structures.resolve(covariance), n_components, n_features
+        vector = inputs.numeric(vector, "vector")
+        inputs.require_shape(vector, "vector", (n_unconstrained(k, d, structure),))
+        return _from_unconstrained(to_device(vector, inputs.float_dtype(vector)), k, d, structure)
+
+    @property
+    def n_components(self) -> int:
+        """K."""
+        return self.weights.shape[-1]
+
+    @property
+    def n_features(self) -> int:
+        """D."""
+        return self.components.n_features
+
+    @property
+    def n_parameters(self) -> int:
+        """The number of free parameters, as BIC counts them."""
+        k, d = self.n_components, self.n_features
+        return k - 1 + k * d + self.structure.n_parameters(k, d)
+
+    @property
+    def means(self) -> Float[Array, "k d"]:
+        """μ_k."""
+        return self.components.mean
+
+    @property
+    def covariances(self) -> Float[Array, "k d d"]:
+        """Σ_k, dense whatever is stored."""
+        return self.components.covariance
+
+    @property
+    def mean(self) -> Float[Array, " d"]:
+        """E[x] = Σ_k π_k μ_k."""
+        return (self.weights[..., None] * self.means).sum(-2)
+
+    @property
+    def covariance(self) -> Float[Array, "d d"]:
+        """Cov[x] = Σ_k π_k (Σ_k + (μ_k − E[x])(μ_k − E[x])ᵀ)."""
+        between = linalg.gram((self.means - self.mean[..., None, :])[..., None])
+        return (self.weights[..., None, None] * (self.covariances + between)).sum(-3)
+
+    def is_valid(self) -> Array:
+        """Whether all is finite, no weight is negative and every covariance is definite."""
+        positive = (self.weights >= 0).all() & (self.components.scale.pivots > 0).all()
+        return all_finite(self) & positive
+
+    def component(self, index: int) -> Gaussian:
+        """One of the K Gaussians."""
+        require_one(self.weights.shape[:-1])
+        return take(self.components, inputs.split_indices(index, self.n_components)[0].item())
+
+    def log_joint(self, x: Any, **options: Any) -> Float[Array, "... k"]:
+        """ln p(x, z = k) = ln π_k + ln N(x | μ_k, Σ_k) (M2)."""
+        return self._query(_log_joint, x, **options)
+
+    def log_prob(self, x: Any, **options: Any) -> Float[Array, "..."]:
+        """ln p(x) = ln Σ_k p(x, z = k) (M2)."""
+        return self._query(_log_prob, x, **options)
+
+    def responsibilities(self, x: Any, **options: Any) -> Float[Array, "... k"]:
+        """p(z = k | x) = p(x, z = k) / p(x) (M3)."""
+        return self._query(_responsibilities, x, **options)
+
+    def predict(self, x: Any, **options: Any) -> Int[Array, "..."]:
+        """The most responsible component, or −1 for a traced row with NaN and no `missing=True`."""
+        return self._query(_predict, x, **options)
+
+    def impute(
+        self, x: Any, *, noise: Any = None, chunk_size: int | None = None
+    ) -> Float[Array, "... d"]:
+        """`x` with each NaN replaced by its mean given its row. With `noise=`, denoised too."""
+        return self._query(_impute, x, missing=True, noise=noise, chunk_size=chunk_size)
+
+    def _query(
+        self,
+        report: Callable[[Array, Observation], Array],
+        x: Any,
+        missing: bool | None = None,
+        noise: Any = None,
+        chunk_size: int | None = None,
+    ) -> Array:
+        require_one(self.weights.shape[:-1])
+        return _evaluate(
+            report, self, *density.query_rows(x, self.means, missing, noise, chunk_size)
+        )
+
+    def sample_with_labels(
+        self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()
+    ) -> tuple[Float[Array, "... d"], Int[Array, "..."]]:
+        """Draws a component by its weight, then a row from it (M1). Returns both."""
+        require_one(self.weights.shape[:-1])
+        return sampling.draw(key, self.weights, self.components, inputs.sample_shape(shape))
+
+    def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... d"]:
+        """Draws rows, whose gradients are unbiased for the weights too.
+
+        That gradient is noisy when components barely overlap. `expectation` is not.
+        """
+        return self.sample_with_labels(key, shape)[0]
+
+    def expectation(
+        self, key: PRNGKeyArray, function: Callable[[Array], Array], n_samples: int = 256
+    ) -> Array:
+        """Estimates E[function(x)] as Σ_k π_k E_k[function(x)], from `n_samples` of each component.
+
+        The value and its gradient are unbiased, and the weights add no noise to either.
+        """
+        average = lambda key, g: jax.vmap(function)(g.sample(key, n_samples)).mean(0)
+        each = jax.vmap(average)(jax.random.split(key, self.n_components), self.components)
+        return linalg.einsum("k,k...->...", self.weights, each)
+
+    def density_threshold(
+        self, key: PRNGKeyArray, mass: Any, n_samples: int = 65536
+    ) -> Float[Array, "..."]:
+        """The log-density above which this much of the mass lies. Rows below it are anomalies."""
+        (mass,) = inputs.parameters(mass=mass)
+        message = "mass must lie strictly between 0 and 1. For 99%, pass 0.99."
+        inputs.require(mass, lambda p: (p > 0) & (p < 1), message)
+        levels = self.log_prob(self.sample(key, n_samples))
+        return jnp.quantile(levels, to_device(1 - mass, levels.dtype))
+
+    def reweigh(
+        self, update: Callable[[Gaussian], tuple[Gaussian, Array]]
+    ) -> tuple["Mixture", Float[Array, ""]]:
+        """Updates each component and multiplies its weight by its evidence (M8).
+
+        `update` returns a Gaussian and a log-evidence. So does this, for the mixture.
+        """
+        components, log_evidence = jax.vmap(update)(self.components)
+        weights, total = normalise(safe_log(self.weights) + log_evidence)
+        return _unconstrained(weights, components.mean, components.scale), total
+
+    def marginal(self, indices: Any) -> "Mixture":
+        """The mixture over these coordinates, in this order (M8)."""
+        components = self.components.marginal(indices)
+        return _unconstrained(self.weights, components.mean, components.scale)
+
+    def condition(self, indices: Any, values: Any) -> "Mixture":
+        """The mixture over the other coordinates, given these (M8). Many rows give a batch."""
+        require_one(self.weights.shape[:-1])
+        return for_each_value(_condition, self, *given_block(indices, values, self.means))
+
+    def regress(
+        self, indices: Any, values: Any
+    ) -> tuple[Float[Array, "... a"], Float[Array, "... a a"]]:
+        """The mean and covariance of the other coordinates given these, for any number of rows."""
+        require_one(self.weights.shape[:-1])
+        return _regress(self, *given_block(indices, values, self.means))
+
+    def __repr__(self) -> str:
+        if (
+            not isinstance(self.weights, jax.Array)
+            or not is_concrete(self)
+            or self.weights.ndim != 1
+        ):
+            return f"Mixture(weights={self.weights!r}, components={self.components!r})"
+        kind, k = structures.label(self.structure), self.n_components
+        weights, means, deviations = jax.device_get(
+            (self.weights, self.means, self.components.variance**0.5)
+        )
+        lines = [f"Mixture of {k} components in {self.n_features} dimensions, {kind} covariance"]
+        lines += [
+            f"  {i}: weight {weights[i]:.3f}, mean {brief(means[i])}, "
+            f"deviation {brief(deviations[i])}"
+            for i in range(min(k, 8))
+        ]
+        return "\n".join(lines + [f"  ... and {k - 8} more"] * (k > 8))
+
+
+def n_unconstrained(
+    n_components: int, n_features: int, covariance: str | Structure = "full"
+) -> int:
+    """The length of the vector that `Mixture.from_unconstrained` takes."""
+    k, d = inputs.count(n_components, "n_components"), inputs.count(n_features, "n_features")
+    return k + k * d + sum(map(math.prod, structures.resolve(covariance).raw_shapes(k, d).values()))
+
+
+def _unconstrained(weights: Array, means: Array, scale: Storage) -> Mixture:
+    return Mixture(weights, Gaussian(means, scale), structures.loosest(scale))
+
+
+def _weights_and_means(weights: Any, means: Any, **others: Any) -> list[Any]:
+    weights, means, *rest = inputs.parameters(weights=weights, means=means, **others)
+    inputs.require_shape(weights, "weights", ("K",))
+    inputs.require_shape(means, "means", (len(weights), "D"))
+    inputs.require(weights, lambda w: w >= 0, "weights has a negative entry. Use 0 or more.")
+    message = "weights do not sum to 1. Pass weights / weights.sum()."
+    inputs.require(weights, lambda w: abs(w.sum() - 1) < 1e-2, message)
+    dtype = inputs.float_dtype(means, *rest)
+    return [to_device(weights / weights.sum(), dtype), to_device(means, dtype), *rest]
+
+
+def _declare(mixture: Mixture, structure: Structure) -> Mixture:
+    """The same mixture, marked as having this structure, which it must."""
+    if isinstance(structure, structures.LowRank):
+        raise ValueError("A low-rank mixture is built from its factors. Use Mixture.from_factors.")
+    ones = jnp.ones_like(mixture.weights)
+    given = mixture.components
+    scale = structure.maximise(
+        Statistics(ones, given.mean, given.covariance), ones / len(ones), given.scale
+    )
+    spread = jnp.sqrt(given.variance)
+    inputs.require(
+        (scale.dense() - given.covariance) / spread[:, None] / spread[..., None],
+        lambda error: np.abs(error) < 1e-3,
+        f"covariances do not have the structure {structures.label(structure)!r}. Leave "
+        "covariance= out here, and pass it to run_em to fit that structure from this start.",
+    )
+    return Mixture(mixture.weights, Gaussian(given.mean, scale), structure)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _from_unconstrained(vector: Array, k: int, d: int, structure: Structure) -> Mixture:
+    shapes = {"logits": (k,), "means": (k, d)} | structure.raw_shapes(k, d)
+    pieces = jnp.split(vector, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
+    raw = {name: piece.reshape(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
+    components = Gaussian(raw["means"], structure.constrain(raw, k, d))
+    return Mixture(jax.nn.softmax(raw["logits"]), components, structure)
+
+
+@partial(jax.jit, static_argnums=(0, 3))
+def _evaluate(report: Callable, mixture: Mixture, rows: Rows, shape: tuple[int, ...]) -> Array:
+    log_weights = safe_log(mixture.weights.astype(rows.x.dtype))[:, None]
+    one = lambda seen: report(log_weights + seen.log_density, seen)
+    return density.evaluate(one, mixture.means, mixture.components.scale, rows, shape)
+
+
+def _log_joint(log_joint: Array, _: Observation) -> Array:
+    return log_joint.T
+
+
+def _log_prob(log_joint: Array, _: Observation) -> Array:
+    return normalise(log_joint)[1]
+
+
+def _responsibilities(log_joint: Array, _: Observation) -> Array:
+    return normalise(log_joint)[0].T
+
+
+def _predict(log_joint: Array, _: Observation) -> Array:
+    return jnp.where(jnp.isnan(log_joint).any(0), -1, log_joint.argmax(0))
+
+
+def _impute(log_joint: Array, seen: Observation) -> Array:
+    # Measured from one component's answer, cells on which all agree come back exactly.
+    first = seen.expected[:1]
+    return (first[0] + (normalise(log_joint)[0][:, None] * (seen.expected - first)).sum(0)).T
+
+
+def _condition(mixture: Mixture, kept: Indices, given: Indices, values: Array) -> Mixture:
+    def update(g: Gaussian) -> tuple[Gaussian, Array]:
+        rest = condition_block(g, kept, given, values)
+        if len(given) == 0:
+            return rest, jnp.zeros((), values.dtype)
+        return rest, Gaussian(g.mean[given], g.scale.marginal(given)).log_prob(values)
+
+    return mixture.reweigh(update)[0]
+
+
+@jax.jit
+def _regress(mixture: Mixture, kept: Indices, given: Indices, values: Array) -> tuple[Array, Array]:
+    mixture, rows = cast(mixture, values.dtype), Rows(inputs.flatten_rows(values))
+    means, scale = mixture.means, mixture.components.scale
+    gain, rest = scale.regress(kept, given)
+    within = rest.dense()
+    observe, floats_per_row = density.observer(means[:, given], scale.marginal(given), rows)
+
+    def moments(chunk: Rows) -> tuple[Array, Array]:
+        weights, _ = normalise(safe_log(mixture.weights)[:, None] + observe(chunk).log_density)
+        each = means[:, kept, None] + gain(chunk.x.T[None] - means[:, given, None])
+        mean = (weights[:, None] * each).sum(0)
+        apart = each - mean[None]
+        between = linalg.einsum("kic,kjc->cij", weights[:, None] * apart, apart)
+        return mean.T, linalg.einsum("kc,kij->cij", weights, within) + between
+
+    results = map_rows(moments, rows, floats_per_row + 3 * means.size + within[0].size)
+    return jax.tree.map(lambda a: a.reshape(values.shape[:-1] + a.shape[1:]), results)
