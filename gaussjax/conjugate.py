@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from gaussjax.core import inputs, linalg
 from gaussjax.core.inputs import to_device
 from gaussjax.core.numerics import weighted_log
-from gaussjax.core.pytree import cast, choose, leading, pytree, take
+from gaussjax.core.pytree import cast, choose, pytree, take
 from gaussjax.gaussian import Gaussian
 from gaussjax.geometry import product
 from gaussjax.mixture import Mixture
@@ -28,11 +28,6 @@ def _statistics(x: Any, sample_weight: Any, mean: Array) -> Statistics:
     return cast(x, inputs.float_dtype(x.mean, mean))
 
 
-def _times(scale: Storage, factor: Array) -> Storage:
-    """factor · Σ."""
-    return jax.tree.map(lambda a: a * leading(jnp.sqrt(factor).astype(a.dtype), a), scale)
-
-
 def mean_posterior(prior: Gaussian, covariance: Any, x: Any, sample_weight: Any = None) -> Gaussian:
     """The posterior of an unknown mean, given rows with a known covariance (E4, E5).
 
@@ -47,7 +42,7 @@ def mean_posterior(prior: Gaussian, covariance: Any, x: Any, sample_weight: Any 
 
 @jax.jit
 def _mean_posterior(prior: Gaussian, row: Gaussian, count: Array) -> Gaussian:
-    average = Gaussian(row.mean, _times(row.scale, 1 / jnp.where(count > 0, count, 1)))
+    average = Gaussian(row.mean, row.scale.times(1 / jnp.where(count > 0, count, 1)))
     posterior, _ = product(prior, average)
     dense = isinstance(posterior.scale, Cholesky)
     same = type(posterior.scale)(prior.scale.cholesky() if dense else prior.scale.pivots)  # pyright: ignore
@@ -124,7 +119,7 @@ class NormalInverseWishart:
 
     def mode(self) -> Gaussian:
         """The most probable Gaussian: N(m, Ψ / (ν + D + 2))."""
-        return Gaussian(self.mean, _times(self.scale, 1 / self.covariance_count))
+        return Gaussian(self.mean, self.scale.times(1 / self.covariance_count))
 
     def log_evidence(self, x: Any, sample_weight: Any = None) -> Float[Array, ""]:
         """ln p(x), with μ and Σ integrated out: a ratio of normalisers."""
@@ -142,7 +137,7 @@ class NormalInverseWishart:
         """The law of the next row: t with ν − D + 1 degrees of freedom."""
         dof = self.dof - self.mean.shape[-1] + 1
         factor = (self.mean_count + 1) / (self.mean_count * dof)
-        return StudentT(Gaussian(self.mean, _times(self.scale, factor)), dof)
+        return StudentT(Gaussian(self.mean, self.scale.times(factor)), dof)
 
     def log_kernel(self, g: Gaussian) -> Float[Array, ""]:
         """The log-density of the parameters of `g`, up to a constant."""
@@ -189,9 +184,20 @@ class MixturePrior:
         inputs.require(relevance, lambda r: r > 0, "relevance must be positive. 16 is usual.")
         rows = jnp.broadcast_to(to_device(relevance, mixture.weights.dtype), mixture.weights.shape)
         dof = rows + mixture.n_features - 1
-        scale = _times(mixture.components.scale, dof + mixture.n_features + 2)
+        scale = mixture.components.scale.times(dof + mixture.n_features + 2)
         components = NormalInverseWishart(mixture.means, rows, dof, scale)
         return MixturePrior(1 + rows.sum() * mixture.weights, components)
+
+    @staticmethod
+    def from_past(mixture: Mixture, n_rows: Any) -> "MixturePrior":
+        """Stands for rows that are gone: `n_rows` of them, whose fit was `mixture`.
+
+        Fitting new rows under it is incremental EM. It need not be a proper prior.
+        """
+        rows = n_rows * mixture.weights
+        scale = mixture.components.scale.times(rows)
+        past = NormalInverseWishart(mixture.means, rows, rows - mixture.n_features - 2, scale)
+        return MixturePrior(1 + rows, past)
 
     def matched(self, k: int, d: int, dtype: Any) -> "MixturePrior":
         """This prior with one entry for each of K components."""

@@ -427,7 +427,9 @@ def _marginal_canonical(c: Canonical, kept: Indices, dropped: Indices) -> Canoni
         information = c.information - gain * c.information[j]
         return Canonical(information, c.precision - jnp.outer(gain, column)), None
 
-    c, _ = jax.lax.scan(sum_out, Canonical(c.information, linalg.symmetrise(c.precision)), dropped)
+    c, _ = jax.lax.scan(
+        sum_out, Canonical(c.information, linalg.symmetrise(c.precision)), jnp.asarray(dropped)
+    )
     # What is left of a flat coordinate is rounding, of either sign.
     flat = (linalg.diagonal(c.precision) <= rounding)[kept]
     precision = jnp.where(flat[:, None] | flat[None], 0, c.precision[kept][:, kept])

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ def draw(
     labels = jax.random.choice(label_key, k, (n,), p=lax.stop_gradient(weights))
     normals = jax.random.normal(normal_key, (n, components.scale.n_normals), weights.dtype)
 
-    def one(label: Array, z: Array) -> Array:
+    def one(label: Any, z: Array) -> Array:
         g = take(components, label)
         return g.mean + g.scale.colour(z[:, None])[:, 0]
 

@@ -6,14 +6,16 @@ come as columns, (..., D, C), so that small D still fills the vector lanes.
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gaussjax.core import linalg
 from gaussjax.core.linalg import matmul
-from gaussjax.core.pytree import pytree, static
+from gaussjax.core.pytree import leading, pytree, static
 
 Columns = Float[Array, "... d c"]
 Vector = Float[Array, "... d"]
@@ -88,6 +90,10 @@ class Storage:
     def colour(self, normals: Float[Array, "... m c"]) -> Columns:
         """R z, which turns standard normals into samples."""
         return matmul(self.root(), normals)
+
+    def times(self, factor: Float[Array, "..."]) -> Self:
+        """factor · Σ."""
+        return jax.tree.map(lambda a: a * leading(jnp.sqrt(factor).astype(a.dtype), a), self)
 
     def widen(self, variances: Vector) -> "Storage":
         """Σ + diag(variances), in the same storage."""

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -20,11 +21,11 @@ USE_FLOAT64 = 'use float64, by calling jax.config.update("jax_enable_x64", True)
 
 def numeric(value: Any, name: str) -> Any:
     """A JAX array as it is, and anything else as a NumPy array of its own precision."""
-    if isinstance(value, list | tuple) and not is_concrete(value):
-        value = jnp.asarray(value)
     if hasattr(value, "columns"):
         columns = [_column(value[label], f"column {label!r} of {name}") for label in value.columns]
         return np.stack(columns, axis=1) if columns else np.empty((len(value), 0))
+    if isinstance(value, list | tuple) and not is_concrete(value):
+        value = jnp.asarray(value)
     return _column(value, name)
 
 

@@ -27,8 +27,8 @@ def weighted_log(weight: Array, x: Array) -> Array:
 
 
 def normalise(
-    log_joint: Float[Array, "k *rows"],
-) -> tuple[Float[Array, "k *rows"], Float[Array, "*rows"]]:
+    log_joint: Float[Array, "k ..."],
+) -> tuple[Float[Array, "k ..."], Float[Array, "..."]]:
     """Bayes' rule along the first axis: the posterior, and the log of the evidence (M3)."""
     peak = jax.lax.stop_gradient(log_joint.max(0))
     joint = jnp.exp(log_joint - peak[None])

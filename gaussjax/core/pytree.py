@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike
@@ -15,6 +16,13 @@ T = TypeVar("T")
 def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Marks a field as part of the compiled program, and not of its input."""
     return dataclasses.field(default=default, metadata={"static": True})
+
+
+def assemble(cls: type[T], fields: dict[str, Any]) -> T:
+    """An instance that skips `__init__` and its checks: JAX rebuilds trees around placeholders."""
+    node = object.__new__(cls)
+    vars(node).update(fields)
+    return node
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
@@ -34,9 +42,7 @@ def pytree(cls: type[T]) -> type[T]:
         return children, tuple(getattr(node, name) for name in fixed)
 
     def unflatten(constants: tuple[Any, ...], children: Any) -> T:
-        node = object.__new__(cls)  # JAX rebuilds trees around placeholders, so skip __init__.
-        vars(node).update(zip(dynamic + fixed, (*children, *constants), strict=True))
-        return node
+        return assemble(cls, dict(zip(dynamic + fixed, (*children, *constants), strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
     return cls

@@ -125,6 +125,8 @@ def fold_rows(
 
         return _sized(run, local, floats_per_row)
 
+    if len(rows) == 0:
+        return summarise(rows, jnp.zeros(0, jnp.int32))
     if rows.mesh is None:
         return on_one_device(rows)
 

@@ -1,5 +1,6 @@
 """One look at every row before a fit, to find what would make it meaningless."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -32,23 +33,23 @@ class Census:
     bad_label: Bool[Array, ""]
 
     def merge(self, other: "Census") -> "Census":
-        def extreme(pick: np.ufunc, a: Array, b: Array) -> Array:
+        def extreme(pick: Callable, a: Array, b: Array) -> Array:
             return jnp.where(self.seen & other.seen, pick(a, b), jnp.where(self.seen, a, b))
 
         return replace(
             jax.tree.map(jnp.maximum, self, other),
             n_rows=self.n_rows + other.n_rows,
             weight=self.weight + other.weight,
-            low=extreme(jnp.minimum, self.low, other.low),  # pyright: ignore[reportArgumentType]
-            high=extreme(jnp.maximum, self.high, other.high),  # pyright: ignore[reportArgumentType]
+            low=extreme(jnp.minimum, self.low, other.low),
+            high=extreme(jnp.maximum, self.high, other.high),
         )
 
     def faults(
         self, k: Array | int, fewest_rows: Array | int, missing: bool
     ) -> dict[Status, Array]:
         """Each fault's flag, or flags by column, with the one to report first."""
-        limits = jnp.finfo(self.low.dtype)
-        width, size = self.high - self.low, jnp.maximum(abs(self.low), abs(self.high))
+        limits = np.finfo(self.low.dtype)  # All of this runs on the host too, without compiling.
+        width, size = self.high - self.low, abs(self.low).clip(abs(self.high))
         varies = self.seen & (width > 0)
         coarse = varies & (width < _FEWEST_STEPS * limits.eps * size) & (limits.bits < 64)
         extreme = (width > limits.max**0.5 / 4) | (width < limits.tiny**0.5 * 1e4)
@@ -100,12 +101,6 @@ def _bad_noise(noise: Array | None, seen: Bool[Array, "c d"]) -> Bool[Array, ""]
     unit = noise / spread[:, None] / spread[..., None]
     definite = jnp.isfinite(linalg.cholesky(unit + 1e-3 * linalg.identity_like(unit)))
     return ~(definite & (jnp.abs(unit - unit.mT) < 1e-3)).all()
-
-
-def first_fault(faults: dict[Status, Array]) -> Int[Array, ""]:
-    """The first status whose flag is set, or −1."""
-    flags = jnp.stack([flag.any() for flag in faults.values()])
-    return jnp.where(flags.any(), jnp.asarray(list(faults), jnp.int32)[flags.argmax()], -1)
 
 
 def refuse(faults: dict[Status, Array], names: list | None) -> None:

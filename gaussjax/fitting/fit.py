@@ -1,24 +1,16 @@
-"""`fit`: starts, search and safeguards around the EM loop."""
+"""`fit`, the one to call."""
 
-from dataclasses import replace
-from functools import partial
 from typing import Any, Unpack
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Int, PRNGKeyArray
+import numpy as np
+from jaxtyping import PRNGKeyArray
 
-from gaussjax.core import inputs
-from gaussjax.core.pytree import choose, take
-from gaussjax.core.rows import Rows
-from gaussjax.fitting import implicit, loop, search, subsample
-from gaussjax.fitting.census import Census
-from gaussjax.fitting.em import begin_from
-from gaussjax.fitting.floor import Floor
-from gaussjax.fitting.maximisation import Spec
-from gaussjax.fitting.problem import Options, Problem, pose
-from gaussjax.fitting.result import Fit, Status
+from gaussjax.fitting import implicit, loop
+from gaussjax.fitting.blocks import BLOCK_BYTES, BY_ROW
+from gaussjax.fitting.problem import Options, pose
+from gaussjax.fitting.result import Fit
+from gaussjax.fitting.solver import check_request, solve
+from gaussjax.fitting.stream import fit_stream
 from gaussjax.mixture import Mixture
 
 
@@ -40,7 +32,7 @@ def fit(
 
     Args:
         key: A random key, such as `jax.random.key(0)`.
-        x: The rows, (N, D). NaN is a missing value.
+        x: The rows, (N, D). NaN is a missing value. A large `numpy.memmap` is streamed.
         n_components: K.
         n_init: The number of starts. The default is 6 to 160, by what they cost.
         init: A start of your own, in place of the search.
@@ -54,82 +46,21 @@ def fit(
     """
     k, n_trials = check_request(key, n_components, n_init, init)
     implicit.fallback(on_unconverged)
+    if isinstance(x, np.memmap) and x.nbytes > BLOCK_BYTES:
+        # Each option with a value for each row travels with the rows.
+        whole = {"x": x} | {name: options.pop(name, None) for name in BY_ROW}  # pyright: ignore
+        return fit_stream(
+            key,
+            lambda: [whole],
+            k,
+            n_init=n_init,
+            init=init,
+            max_iter=max_iter,
+            tol=tol,
+            accelerate=accelerate,
+            criterion=criterion,
+            **options,
+        )
     problem, init = pose(x, init or k, options)
     stopping = loop.Stopping.of(max_iter, tol, problem.rows.x.dtype, accelerate, criterion)
     return solve(key, problem, init, stopping, n_trials, k, on_unconverged)[0]
-
-
-def check_request(key: Any, n_components: Any, n_init: Any, init: Any) -> tuple[int, int]:
-    """K, and the number of trials, with zero for the default."""
-    if not hasattr(key, "dtype") or not (
-        jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.dtype == jnp.uint32
-    ):
-        raise TypeError("The first argument is a random key. Pass jax.random.key(seed).")
-    k = inputs.count(n_components, "n_components")
-    if init is not None and not (isinstance(init, Mixture) and init.n_components == k):
-        raise ValueError(f"init must be a Mixture of {k} components, or None for a search.")
-    return k, 0 if n_init is None else inputs.count(n_init, "n_init")
-
-
-def with_floor(spec: Spec, sample: Rows, census: Census) -> Spec:
-    floor = Floor.of(sample, census, spec.structure)
-    if spec.ridge is not None:  # A ridge already holds the flat directions open.
-        floor = choose(spec.ridge > 0, floor.without_flat(), floor)
-    return replace(spec, floor=floor)
-
-
-def find_start(
-    key: PRNGKeyArray,
-    sample: Rows,
-    census: Census,
-    spec: Spec,
-    k: int,
-    n_trials: Array,
-    sound: Array,
-) -> Mixture:
-    """The winner of the search, ready for all the rows."""
-    dtype, d = sample.x.dtype, sample.x.shape[1]
-    n_sampled = (sample.counted > 0).astype(dtype).sum()
-    used = jnp.asarray(k if spec.active is None else spec.active.sum(), dtype)
-    default = search.default_trials(census.n_rows, n_sampled, used, d, spec.structure)
-    n_trials = jnp.where(sound, jnp.where(n_trials > 0, n_trials, default), 0)
-    start, _, suspect = search.search(key, sample, spec, k, n_trials)
-    # What shrank onto a few rows of a sample may have more to grow into among all of them.
-    start = search.widen(start, suspect & (census.n_rows > n_sampled), spec)
-    per_component = spec.prior is not None or sample.labels is not None
-    if not per_component:  # An order that does not depend on the path of the search.
-        first_varying = (census.high > census.low).argmax()
-        place = jnp.where(start.weights > 0, start.means[:, first_varying], jnp.inf)
-        start = take(start, jnp.argsort(place, stable=True))
-    return choose(sound & start.is_valid(), start, search.blank(k, d, dtype, spec.structure))
-
-
-def flag_collapse(state: loop.State, spec: Spec) -> loop.State:
-    collapsed = (state.status <= int(Status.MAX_ITER)) & search.is_collapsed(state.best, spec)
-    return replace(state, status=jnp.where(collapsed, int(Status.COLLAPSED), state.status))
-
-
-@partial(jax.jit, static_argnums=(5, 6))
-def solve(
-    key: PRNGKeyArray,
-    problem: Problem,
-    init: Mixture | None,
-    stopping: loop.Stopping,
-    n_trials: Int[Array, ""] | int,
-    k: int,
-    on_unconverged: str,
-) -> tuple[Fit, search.Candidate]:
-    """All of `fit`, as one program. Also returns the search's own verdict on the result."""
-    fixed, init, stopping = lax.stop_gradient((problem, init, stopping))
-    rows, census = fixed.rows, fixed.census
-    size = subsample.capacity(k, rows.x.shape[1], fixed.spec.structure)
-    sample = subsample.subsample(key, rows, size)
-    spec = with_floor(fixed.spec, sample, census)
-    if init is None:
-        sound = fixed.fault(k) < 0
-        init = find_start(key, sample, census, spec, k, jnp.asarray(n_trials, jnp.int32), sound)
-    state = begin_from(init, replace(fixed, spec=spec), stopping)
-    state = flag_collapse(loop.run(state, rows, spec, stopping), spec)
-    verdict = search.judge(state.best, state.log_likelihood, census.weight, census.n_rows, spec)
-    problem = replace(problem, spec=replace(problem.spec, floor=spec.floor))
-    return implicit.conclude(state, problem, on_unconverged), verdict

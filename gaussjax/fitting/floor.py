@@ -21,7 +21,7 @@ _LEAST = 1e-5
 
 
 def local_spread(x: Any, xp: Any = jnp) -> Any:
-    """Each column's spread, from the median gap between neighbouring distinct values. NaN is skipped.
+    """Each column's spread, from the median gap between its distinct values. NaN is skipped.
 
     It is near the deviation of one cluster, and a few times that for a few. Unlike the overall
     deviation it does not grow with the distance between them, nor for outliers or repeats.

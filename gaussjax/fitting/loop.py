@@ -19,14 +19,13 @@ from gaussjax.core.pytree import choose, leading, pytree, static
 from gaussjax.core.rows import Rows
 from gaussjax.expectation import expect
 from gaussjax.fitting.maximisation import Spec, maximise
-from gaussjax.fitting.result import HISTORY, Status
+from gaussjax.fitting.result import HISTORY, RUNNING, Status, first_flagged
 from gaussjax.gaussian import Gaussian
 from gaussjax.mixture import Mixture
 from gaussjax.statistics import Statistics
 
-RUNNING = -1
-
-# Fast modes hide slow ones at first, so at least this many steps are assumed to be still to come.
+# Fast modes hide slow ones at first, and rounding hides the rate at the end. So the steps still to
+# come are taken to be at least this many, and as many again as it took to get here.
 _LEAST_HORIZON = 20.0
 
 # Where a SQUAREM cycle stands, by what `State.model` is.
@@ -172,13 +171,10 @@ def advance(
         close = (distance <= tol) & ((stopping.tol > 0) | last_pass)
     ending = {
         Status.INVALID_START: failed & (state.n_passes == 0),
-        Status.COLLAPSED: failed,
         Status.CONVERGED: accept & close,
-        Status.MAX_ITER: last_pass,
+        Status.MAX_ITER: last_pass & ~failed,
+        Status.COLLAPSED: failed | (accept & ~valid),
     }
-    status = jnp.where(accept & ~valid, int(Status.COLLAPSED), RUNNING)
-    for code, flag in reversed(ending.items()):
-        status = jnp.where(flag, int(code), status)
 
     accepted = replace(
         state,
@@ -192,15 +188,20 @@ def advance(
     new = replace(choose(accept, accepted, state), model=choose(valid, updated, model))
     if jump is not None:
         new = _squarem(state, new, jump, accept, valid, ahead)
-    history = jnp.where(
-        jnp.arange(HISTORY, dtype=jnp.int32) >= state.n_passes, new.log_likelihood, state.history
-    )
+    history = record(state.history, state.n_passes, new.log_likelihood)
     return replace(
         new,
         n_passes=state.n_passes + 1,
-        status=status.astype(jnp.int32),
-        history=lax.stop_gradient(history),
+        horizon=new.horizon + 1,
+        status=first_flagged(ending),
+        history=history,
     )
+
+
+def record(history: Array, step: Array, log_likelihood: Array) -> Array:
+    """Writes the value at this step, and at all that follow it."""
+    later = jnp.arange(HISTORY, dtype=jnp.int32) >= step
+    return lax.stop_gradient(jnp.where(later, log_likelihood, history))
 
 
 def _squarem(
@@ -226,7 +227,7 @@ def _squarem(
     return replace(
         new,
         model=choose(leaps, target, choose(retreats, jump.fallback, new.model)),
-        horizon=jnp.where(leaps, jnp.maximum(old.horizon, alpha), old.horizon),
+        horizon=old.horizon + jnp.where(leaps, 2 * alpha, 0),
         jump=Jump(
             phase.astype(jnp.int32), choose(leaps, new.model, jump.fallback), reach.clip(2, 1e4)
         ),

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from gaussjax.conjugate import MixturePrior
+from gaussjax.conjugate import MixturePrior, NormalInverseWishart
 from gaussjax.core.numerics import safe_divide
 from gaussjax.core.pytree import choose, pytree, static
 from gaussjax.fitting.floor import Floor
@@ -50,6 +50,11 @@ class Spec:
     floor: Floor | None = None
     active: Bool[Array, " k"] | None = None  # Where K is padded, the components in use.
 
+    @property
+    def informed(self) -> NormalInverseWishart | None:
+        """The prior on the means and covariances, if there is one."""
+        return None if self.prior is None else self.prior.components
+
     def log_prior(self, mixture: Mixture) -> Float[Array, ""] | float:
         return 0.0 if self.prior is None else self.prior.log_kernel(mixture, self.active)
 
@@ -70,9 +75,8 @@ def maximise(seen: Statistics, spec: Spec, previous: Mixture | None = None) -> M
     mass = rows = seen.count
     if spec.prior is not None:
         mass = mass + spec.prior.concentration - 1
-        if spec.prior.components is not None:
-            seen = spec.prior.components.absorb(seen)
-            rows = rows + spec.prior.components.covariance_count
+    if spec.informed is not None:
+        seen, rows = spec.informed.absorb(seen), rows + spec.informed.covariance_count
     if spec.active is not None:
         mass, rows = jnp.where(spec.active, mass, 0), jnp.where(spec.active, rows, 0)
     if spec.frozen is not None:

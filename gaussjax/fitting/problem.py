@@ -17,10 +17,10 @@ from gaussjax.core import inputs
 from gaussjax.core.pytree import cast, is_concrete, pytree
 from gaussjax.core.rows import Rows
 from gaussjax.fitting import devices
-from gaussjax.fitting.census import Census, first_fault, refuse, take_census
+from gaussjax.fitting.census import Census, refuse, take_census
 from gaussjax.fitting.floor import local_spread
 from gaussjax.fitting.maximisation import Frozen, Spec
-from gaussjax.fitting.result import Status
+from gaussjax.fitting.result import Status, first_flagged
 from gaussjax.mixture import Mixture
 from gaussjax.structures import Structure
 
@@ -74,13 +74,12 @@ class Problem:
 
     def fault(self, k: int) -> Int[Array, ""]:
         """The status that the input earns, or −1 if it is sound."""
-        return first_fault(self.faults(k))
+        return first_flagged(self.faults(k))
 
 
 def faults(census: Census, spec: Spec, k: int, missing: bool) -> dict[Status, Array]:
     used = k if spec.active is None else spec.active.sum(dtype=np.int32)
-    informed = spec.prior is not None and spec.prior.components is not None
-    fewest = 0 if informed else 1 if spec.frozen is not None else used
+    fewest = 0 if spec.informed else 1 if spec.frozen is not None else used
     return census.faults(used, fewest, missing)
 
 
@@ -95,10 +94,10 @@ def pose(
     k = model.n_components if model else inputs.count(start, "n_components")
     if not is_concrete(rows):
         if options.get("missing") is None and is_concrete(rows.x):
-            with jax.core.eval_context():
+            with inputs.eagerly(rows.x):
                 rows = replace(rows, missing=bool(jnp.isnan(rows.x).any()))
         return Problem(rows, spec, take_census(rows)), model
-    with jax.core.eval_context():
+    with inputs.eagerly(rows):
         census = take_census(rows)
     found = jax.device_get(census)
     if options.get("missing") is None:
@@ -132,7 +131,9 @@ def pack(x: Any, start: Mixture | int, options: Options) -> tuple[Rows, Spec, Mi
         raise TypeError(f"Expected a Mixture to start from, not {type(start).__name__}.")
     model = start if isinstance(start, Mixture) else None
     by_row = {name: options.get(name) for name in ROW_OPTIONS}
-    rows = pack_rows(x, model.means if model else None, **by_row)  # pyright: ignore
+    exact = jnp.issubdtype((array := inputs.numeric(x, "x")).dtype, jnp.floating)
+    dtype = inputs.float_dtype(array if exact or model is None else model.means)
+    rows = pack_rows(array, dtype, column_names(x), **by_row)  # pyright: ignore
     model = cast(model, rows.x.dtype)
     k = model.n_components if model else inputs.count(start, "n_components")
     if model is not None:
@@ -145,7 +146,8 @@ def pack(x: Any, start: Mixture | int, options: Options) -> tuple[Rows, Spec, Mi
 
 def pack_rows(
     x: Any,
-    like: Array | None = None,
+    dtype: np.dtype,
+    names: list | None = None,
     sample_weight: Any = None,
     noise: Any = None,
     labels: Any = None,
@@ -153,16 +155,14 @@ def pack_rows(
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> Rows:
-    """The data in its own precision. Integers take that of `like`."""
-    names, x = column_names(x), inputs.numeric(x, "x")
+    """The rows on their devices, in this precision."""
     x = x[:, None] if x.ndim == 1 else x
     if x.ndim != 2 or x.shape[1] == 0:
         raise ValueError(
             f"x has shape {x.shape}. Pass an array of shape (N, D), with one point in each row. "
             "For a batch of data sets, use jax.vmap."
         )
-    exact = jnp.issubdtype(x.dtype, jnp.floating) or like is None
-    dtype, n = inputs.float_dtype(x if exact else like), len(x)
+    n = len(x)
     if sample_weight is not None:
         sample_weight = inputs.numeric(sample_weight, "sample_weight")
         inputs.require_shape(sample_weight, "sample_weight", (n,))

@@ -12,6 +12,7 @@ from gaussjax.gaussian import Gaussian
 from gaussjax.mixture import Mixture
 
 HISTORY = 128
+RUNNING = -1  # In place of a status, until there is one.
 
 
 class Status(enum.IntEnum):
@@ -64,6 +65,14 @@ _MESSAGES = {
     Status.INVALID_START: "The start is not finite, has a covariance that is not positive "
     "definite, or gives a row no probability. Build it outside jit to see which.",
 }
+
+
+def first_flagged(flags: dict[Status, Array]) -> Int[Array, ""]:
+    """The first status that has any flag set, or `RUNNING`."""
+    status = jnp.int32(RUNNING)
+    for code, flag in reversed(flags.items()):
+        status = jnp.where(flag.any(), int(code), status)
+    return status
 
 
 @pytree

@@ -19,6 +19,7 @@ from gaussjax.structures import Structure
 
 _TRIAL_STEPS = 60
 _TRIAL_TOL = 0.01
+_THIN = 50.0**2  # A deviation 50 times under the local spread.
 
 # The arithmetic that the default search may spend on one step of all its trials.
 _WORK = 2.5e7
@@ -66,9 +67,14 @@ def judge(
     """
     assert spec.floor is not None
     scale = mixture.components.scale
-    informed = spec.prior is not None and spec.prior.components is not None
-    fewest = 0 if informed else spec.structure.fewest_rows(mixture.n_features)
+    fewest = 0 if spec.informed else spec.structure.fewest_rows(mixture.n_features)
     suspect = spec.floor.touches(scale, spec.structure) | (mixture.weights * n_rows < fewest - 0.01)
+    # Among many rows, a handful will line up by chance, far more thinly than any real cluster.
+    thinness = (scale.precisions * spec.floor.spread[None] ** 2).sum(-1)
+    typical = jnp.where(mixture.weights > 0, thinness, jnp.inf).min()
+    suspect |= (mixture.weights * n_rows < 4 * fewest) & (
+        thinness > jnp.maximum(_THIN, 10 * typical)
+    )
     suspect = suspect if spec.active is None else suspect & spec.active
     unearned = (widen(mixture, suspect, spec).components.scale.log_det - scale.log_det) / 2
     score = objective - weight * (mixture.weights * unearned).sum()

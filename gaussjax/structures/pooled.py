@@ -79,14 +79,11 @@ class Pooled(Structure):
                 return Scalar(jnp.sqrt(s.mean(-1)), d)
             return Cholesky(linalg.cholesky(s)) if self.full else Diagonal(jnp.sqrt(s))
 
-        def times(scale: Storage, volumes: Array) -> Storage:
-            return jax.tree.map(lambda a: a * leading(jnp.sqrt(volumes), a), for_all(scale, k))
-
         if not self._apart:
             return for_all(store(spread if self.volume == "V" else pool(spread, shares)), k)
         if self.volume == "E":
             volumes = jnp.exp(store(spread).log_det / d)
-            return times(store(spread), pool(volumes, shares) / volumes)
+            return store(spread).times(pool(volumes, shares) / volumes)
 
         # A shared shape and own volumes: each has a closed form given the other.
         def shape_given(volumes: Array) -> Storage:
@@ -99,7 +96,7 @@ class Pooled(Structure):
         if previous is not None:
             start = jnp.exp((previous.log_det - previous.log_det.max()) / d)
         volumes = jax.lax.fori_loop(0, _INNER_STEPS, improve, start)
-        return times(shape_given(volumes), volumes)
+        return shape_given(volumes).times(volumes)
 
     def raw_shapes(self, k: int, d: int) -> dict[str, tuple[int, ...]]:
         copies = {"E": 1, "V": k}

@@ -1,0 +1,174 @@
+"""Chooses the number of components and the structure."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from gaussjax import structures
+from gaussjax.core import extras, inputs
+from gaussjax.core.numerics import safe_log, weighted_log
+from gaussjax.core.pytree import is_concrete, take
+from gaussjax.core.rows import Rows, fold_rows
+from gaussjax.density import observer
+from gaussjax.expectation import expect
+from gaussjax.expectation.centred import assign
+from gaussjax.fitting import loop
+from gaussjax.fitting.census import take_census
+from gaussjax.fitting.problem import Options, pack_spec, pose
+from gaussjax.fitting.result import Fit, Status
+from gaussjax.fitting.solver import check_request, solve
+from gaussjax.mixture import Mixture
+from gaussjax.structures import Structure
+
+_CRITERIA = ("bic", "icl", "heldout")
+
+
+@dataclass(frozen=True, repr=False)
+class Selection:
+    """The winner of `select`, and how all the candidates did.
+
+    Attributes:
+        fit: The winner's fit, on all the rows.
+        n_components: Its K.
+        covariance: Its structure, as it was asked for.
+        criterion: The column of `table` that decided. Lower is better.
+        table: Columns by name, with a row for each candidate. `pandas.DataFrame(table)` takes it.
+    """
+
+    fit: Fit
+    n_components: int
+    covariance: str | Structure
+    criterion: str
+    table: dict[str, list]
+
+    def __repr__(self) -> str:
+        columns = (
+            self.table[name] for name in (self.criterion, "covariance", "n_components", "sound")
+        )
+        ranked = sorted(zip(*columns, strict=True), key=lambda row: (not row[3], row[0]))
+        lines = [f"  {kind}, K = {k}: {value:.2f}" for value, kind, k, _ in ranked[:5]]
+        return "\n".join([f"Best of {len(ranked)} candidates, by {self.criterion}:", *lines])
+
+
+def select(
+    key: PRNGKeyArray,
+    x: Any,
+    n_components: int | Iterable[int] = range(1, 10),
+    covariance: str | Structure | Iterable[str | Structure] = tuple(structures.COMMON),
+    *,
+    criterion: str = "bic",
+    holdout: float = 0.25,
+    progress: bool = False,
+    n_init: int | None = None,
+    max_iter: Any = 1000,
+    tol: Any = None,
+    **options: Any,
+) -> Selection:
+    """Fits every candidate as `fit` would, and returns the best that has no collapsed component.
+
+    K is padded to its largest value, so each structure compiles once. The winner's shapes depend on
+    the data, so `select` itself cannot run under `jit`, `vmap` or `grad`.
+
+    Args:
+        key: A random key.
+        x: The rows, (N, D).
+        n_components: The values of K to try.
+        covariance: The structures to try. "all" is mclust's fourteen.
+        criterion: "bic"; "icl", which adds twice the entropy of the responsibilities and so favours
+            separate clusters; or "heldout", −2 times the log-likelihood of rows left out.
+        holdout: The share of the rows that "heldout" leaves out. The winner is refitted on all.
+        progress: Whether to show a progress bar.
+        n_init: As for `fit`.
+        max_iter: As for `fit`.
+        tol: As for `fit`.
+        **options: See `Options`.
+    """
+    if not is_concrete((key, x, options)):
+        raise TypeError("The shapes that select returns depend on the data. Call it outside jit.")
+    if criterion not in _CRITERIA:
+        raise ValueError(f"criterion={criterion!r} is unknown. Use one of {', '.join(_CRITERIA)}.")
+    if not 0 < holdout < 1:
+        raise ValueError("holdout is a share of the rows. Pass a number between 0 and 1.")
+    counts = n_components if isinstance(n_components, Iterable) else [n_components]
+    counts = sorted({inputs.count(k, "n_components") for k in counts})
+    kinds = [covariance] if isinstance(covariance, str | Structure) else list(covariance)
+    kinds = list(structures.MCLUST) if kinds == ["all"] else kinds
+    if not counts or not kinds:
+        raise ValueError("There are no candidates. Pass at least one K and one structure.")
+    width, n_trials = check_request(key, counts[-1], n_init, None)
+    whole, _ = pose(x, width, Options(**options, covariance="diag"), whole=False)
+    rows = whole.rows
+    d, dtype = rows.x.shape[1], rows.x.dtype
+    specs = {
+        kind: pack_spec(width, d, dtype, None, Options(**options, covariance=kind))
+        for kind in kinds
+    }
+    stopping = loop.Stopping.of(max_iter, tol, dtype, accelerate=True)
+
+    training = held = whole
+    if criterion == "heldout":
+        out = jax.random.uniform(jax.random.fold_in(key, 1), (len(rows),)) < holdout
+        parts = [
+            replace(rows, weights=jnp.where(mask, rows.counted, 0))
+            for mask in (~out, out, out | ~out)
+        ]
+        training, held, whole = (replace(whole, rows=r, census=take_census(r)) for r in parts)
+
+    def attempt(problem: Any, kind: str | Structure, k: int) -> tuple[Fit, Any]:
+        spec = replace(specs[kind], active=jnp.asarray(np.arange(width) < k))
+        return solve(key, replace(problem, spec=spec), None, stopping, n_trials, width, "nan")
+
+    candidates = [(kind, k) for kind in kinds for k in counts]
+    fits, records = [], []
+    for kind, k in extras.with_progress(candidates, progress, "fits"):
+        fit, verdict = attempt(training, kind, k)
+        host, verdict = jax.device_get((fit, verdict))
+        status = Status(int(host.status))
+        # What a floor or a handful of rows adds to the likelihood must not decide the choice.
+        unearned = 2 * float(host.log_likelihood - verdict.score)
+        bic = -2 * float(host.log_likelihood) + int(host.n_parameters) * float(np.log(host.n_rows))
+        record = {
+            "covariance": kind if isinstance(kind, str) else kind.name,
+            "n_components": k,
+            "log_likelihood": float(host.log_likelihood),
+            "n_parameters": int(host.n_parameters),
+            "bic": bic,
+            "unearned": 0.0 if criterion == "heldout" else unearned,
+            "sound": status <= Status.MAX_ITER,
+            "status": status.name,
+        }
+        if criterion == "icl":
+            record["icl"] = bic + 2 * float(_entropy(fit.mixture, rows))
+        if criterion == "heldout":
+            record["heldout"] = -2 * float(expect(fit.mixture, held.rows, fit.mixture.structure)[1])
+        fits.append(fit)
+        records.append(record)
+
+    usable = [i for i, r in enumerate(records) if Status[r["status"]] < Status.TOO_FEW_ROWS]
+    if not usable:
+        raise ValueError(Status[records[0]["status"]].message)
+    rank = lambda i: (not records[i]["sound"], records[i][criterion] + records[i]["unearned"])
+    winner = min(usable, key=rank)
+    kind, k = candidates[winner]
+    fit = attempt(whole, kind, k)[0] if criterion == "heldout" else fits[winner]
+    fit = replace(fit, mixture=take(fit.mixture, slice(k)), floored=fit.floored[:k])
+    table = {name: [record[name] for record in records] for name in records[0]}
+    return Selection(fit, k, kind, criterion, table)
+
+
+@jax.jit
+def _entropy(mixture: Mixture, rows: Rows) -> Float[Array, ""]:
+    """−Σₙ wₙ Σ_k r_nk ln r_nk."""
+    observe, floats_per_row = observer(mixture.means, mixture.components.scale, rows)
+
+    def of_chunk(chunk: Rows, _: Array) -> Array:
+        log_joint = safe_log(mixture.weights)[:, None] + observe(chunk).log_density
+        responsibilities, _ = assign(log_joint, replace(chunk, weights=None))
+        return -(chunk.counted * weighted_log(responsibilities, responsibilities).sum(0)).sum()
+
+    return fold_rows(of_chunk, rows, floats_per_row)

@@ -1,0 +1,272 @@
+"""EM over data that does not fit in memory: the same loop, with each pass fed by the host."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from gaussjax.core import extras, inputs
+from gaussjax.core.numerics import safe_divide
+from gaussjax.core.pytree import cast, choose, is_concrete
+from gaussjax.core.rows import Rows
+from gaussjax.expectation import expect
+from gaussjax.fitting import blocks, implicit, loop, subsample
+from gaussjax.fitting import checkpoint as checkpoints
+from gaussjax.fitting.census import Census, take_census
+from gaussjax.fitting.em import begin_from
+from gaussjax.fitting.maximisation import Spec, maximise
+from gaussjax.fitting.problem import Options, Problem, check, column_names, pack_rows, pack_spec
+from gaussjax.fitting.result import Fit
+from gaussjax.fitting.solver import check_request, find_start, flag_collapse, with_floor
+from gaussjax.mixture import Mixture
+from gaussjax.statistics import Statistics
+
+T = TypeVar("T")
+Sums = tuple[Statistics, Array]
+
+
+def fit_stream(
+    key: PRNGKeyArray,
+    batches: blocks.Batches,
+    n_components: int,
+    *,
+    method: str = "exact",
+    n_init: int | None = None,
+    init: Mixture | None = None,
+    max_iter: int | None = None,
+    tol: Any = None,
+    accelerate: bool = True,
+    criterion: str = "distance",
+    block_size: int | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool = False,
+    **options: Unpack[Options],
+) -> Fit:
+    """`fit`, for data that comes in batches. Memory does not depend on the number of rows.
+
+    A first pass checks the rows and draws the sample on which the search runs, so their order does
+    not matter. The last pass scores the model that is returned.
+
+    Args:
+        key: A random key.
+        batches: A function that yields one pass over the data. Each batch, of any size, is an array
+            of rows, or a dict with "x" and any of "sample_weight", "noise" and "labels".
+        n_components: K.
+        method: "exact" takes one EM step for each pass. "stepwise" takes one for each block, which
+            gets near the limit in one or two passes.
+        n_init: As for `fit`.
+        init: As for `fit`.
+        max_iter: The most passes that update the model: 1000 if exact, and 1 if stepwise.
+        tol: As for `fit`.
+        accelerate: As for `fit`.
+        criterion: As for `fit`.
+        block_size: The rows sent to the device at a time. The default is 8 MB of them, or for
+            "stepwise" at most 8,192.
+        checkpoint: A file that is written after each pass, and resumed from if it exists.
+        progress: Whether to show a progress bar for each pass.
+        **options: See `Options`. Those with a value for each row come in the batches.
+    """
+    k, n_trials = check_request(key, n_components, n_init, init)
+    if method not in ("exact", "stepwise"):
+        raise ValueError(f'method={method!r} is unknown. Use "exact" or "stepwise".')
+    if not is_concrete((key, init, options)):
+        raise TypeError(
+            "A stream is read by Python, so it cannot be traced. Call this outside jit."
+        )
+    source = _Source(batches, block_size, method == "stepwise", progress, options)
+    init = cast(init, source.dtype)
+    if init is not None:
+        inputs.require_shape(init.means, "The means of init", (k, source.d))
+    spec = pack_spec(k, source.d, source.dtype, init, options)
+    max_iter = (1000 if method == "exact" else 1) if max_iter is None else max_iter
+    stopping = loop.Stopping.of(
+        max_iter, tol, source.dtype, accelerate and method == "exact", criterion
+    )
+
+    census, sample = source.survey(key, k, spec)
+    problem, state = _begin(key, Problem(sample, spec, census), init, stopping, n_trials, k)
+    data = (source.first_row, census.n_rows, census.low, census.high, jax.random.key_data(key))
+    request = (k, spec.structure.name, method, stopping.accelerate, criterion, init, spec)
+    identity, spec = checkpoints.fingerprint(data, request), problem.spec
+    if checkpoint is not None and (saved := checkpoints.read(checkpoint, identity, state)):
+        state = saved
+
+    while state.running:
+        learning = method == "stepwise" and state.n_passes < max_iter
+        before = state
+        if learning:
+            state = _stepwise_pass(state, source, problem)
+        else:
+            sums = source.fold(partial(_gather, state.model, spec), "EM")
+            state = _advance(state, sums, spec, stopping)
+        # The state before the last pass is kept, so that a larger max_iter can go on from it.
+        if checkpoint is not None:
+            checkpoints.write(checkpoint, identity, state if state.running else before)
+    return _report(state, problem)
+
+
+class _Source:
+    """The stream, as blocks on the device."""
+
+    def __init__(
+        self,
+        batches: blocks.Batches,
+        size: int | None,
+        small: bool,
+        progress: bool,
+        options: Options,
+    ) -> None:
+        if not callable(batches):
+            raise TypeError("The data is read many times. Pass a function that starts a new pass.")
+        if per_row := [n for n in blocks.BY_ROW if options.get(n) is not None]:
+            raise ValueError(
+                f"In a stream {per_row[0]} comes with each batch. Yield dicts that hold it."
+            )
+        first = next(iter(batches()), None)
+        if first is None:
+            raise ValueError("The stream has no rows. Pass a function that yields batches.")
+        x = blocks.as_fields(first)["x"]
+        self.names, self.d, self.dtype = column_names(first), x.shape[1], inputs.float_dtype(x)
+        self.first_row = x[:1].astype(np.float64)
+        by_bytes = max(
+            1024, 1 << (blocks.BLOCK_BYTES // (self.d * self.dtype.itemsize)).bit_length() - 1
+        )
+        by_bytes = min(by_bytes, 8192 if small else 1 << 18)
+        self.size = by_bytes if size is None else inputs.count(size, "block_size")
+        self.batches, self.progress, self.options = batches, progress, options
+        self.missing, self.weight = options.get("missing"), 0.0
+
+    def rows(self, surveying: bool) -> Iterator[Rows]:
+        """One pass. A stream that changes between passes would give a wrong fit, and is refused."""
+        weight = 0.0
+        for block in blocks.blocks(self.batches, self.size):
+            weight += block["sample_weight"].sum(dtype=np.float64)
+            x = block.pop("x")
+            rows = pack_rows(
+                x if surveying else x.astype(self.dtype, copy=False),  # Checked only once.
+                self.dtype,
+                self.names,
+                missing=self.missing is not False if surveying else self.missing,
+                chunk_size=self.options.get("chunk_size"),
+                mesh=self.options.get("mesh"),
+                **block,
+            )
+            yield rows
+        if not surveying and not np.isclose(weight, self.weight, rtol=1e-9, atol=0):
+            raise ValueError(
+                f"One pass had {self.weight:,.0f} rows, and another {weight:,.0f}. "
+                "batches() must start from the beginning each time, and yield the same rows."
+            )
+        self.weight = weight
+
+    def fold(self, step: Callable[[T | None, Rows], T], label: str, surveying: bool = False) -> T:
+        """Runs `step` over one pass, while the host reads and transfers the block after."""
+        total = None
+        for rows in extras.with_progress(self.rows(surveying), self.progress, f"blocks ({label})"):
+            # Waiting only now keeps one block in flight, and no more than one in the queue.
+            total = step(jax.block_until_ready(total), rows)
+        if total is None:
+            raise ValueError(
+                "A pass had no rows. batches() must start from the beginning each time."
+            )
+        return total
+
+    def survey(self, key: PRNGKeyArray, k: int, spec: Spec) -> tuple[Census, Rows]:
+        """The first pass."""
+        numbers, capacity = itertools.count(), subsample.capacity(k, self.d, spec.structure)
+        step = lambda total, rows: _survey(total, rows, key, next(numbers), capacity)
+        census, reservoir = self.fold(step, "survey", surveying=True)
+        found = jax.device_get(census)
+        self.missing = bool(found.has_nan) if self.missing is None else self.missing
+        check(found, spec, k, self.missing, self.names, whole=True)
+        return census, replace(_sample(reservoir), missing=self.missing)
+
+
+_sample = jax.jit(subsample.Reservoir.sample)
+
+
+@partial(jax.jit, static_argnums=4)
+def _survey(total: Any, rows: Rows, key: PRNGKeyArray, number: Array, capacity: int) -> Any:
+    reservoir = subsample.draw(jax.random.fold_in(key, number), rows, capacity)
+    # Each block fills the slots from where the last one stopped.
+    offset = (number % capacity) * (len(rows) % capacity) % capacity
+    found = take_census(rows), jax.tree.map(lambda a: jnp.roll(a, offset, axis=0), reservoir)
+    return found if total is None else (total[0].merge(found[0]), total[1].merge(found[1]))
+
+
+@partial(jax.jit, static_argnums=5)
+def _begin(
+    key: PRNGKeyArray,
+    problem: Problem,
+    init: Mixture | None,
+    stopping: loop.Stopping,
+    n_trials: Array,
+    k: int,
+) -> tuple[Problem, loop.State]:
+    """`problem` holds the sample for its rows, and the census of the whole stream."""
+    sample, census = problem.rows, problem.census
+    problem = replace(problem, spec=with_floor(problem.spec, sample, census))
+    start = init or find_start(key, sample, census, problem.spec, k, n_trials, jnp.array(True))
+    return problem, begin_from(start, problem, stopping)
+
+
+@jax.jit
+def _gather(mixture: Mixture, spec: Spec, total: Sums | None, rows: Rows) -> Sums:
+    """Adds a block. Means are kept from the model's, or small updates would round away."""
+    seen, log_likelihood = expect(mixture, rows, spec.structure)
+    seen = replace(seen, mean=seen.mean - mixture.means)
+    return (
+        (seen, log_likelihood)
+        if total is None
+        else (total[0].merge(seen), total[1] + log_likelihood)
+    )
+
+
+@jax.jit
+def _advance(state: loop.State, sums: Sums, spec: Spec, stopping: loop.Stopping) -> loop.State:
+    seen = replace(sums[0], mean=sums[0].mean + state.model.means)
+    return loop.advance(state, seen, sums[1], spec, stopping)
+
+
+def _stepwise_pass(state: loop.State, source: _Source, problem: Problem) -> loop.State:
+    """Stepwise EM, with the sample standing in for the rows that this pass has not yet reached.
+
+    The statistics then always describe the whole stream, so sorted data cannot drag the model.
+    """
+    step = lambda total, rows: _step_on(total or _no_rows(state.model, problem), rows, problem)
+    model, _, log_likelihood = source.fold(step, "stepwise")
+    history = loop.record(state.history, state.n_passes, log_likelihood)
+    return replace(state, model=model, n_passes=state.n_passes + 1, history=history)
+
+
+@jax.jit
+def _no_rows(model: Mixture, problem: Problem) -> tuple[Mixture, Statistics, Array]:
+    seen, log_likelihood = expect(model, problem.rows, problem.spec.structure)
+    return model, seen.scaled(jnp.zeros_like(seen.count)), jnp.zeros_like(log_likelihood)
+
+
+@jax.jit
+def _step_on(total: tuple[Mixture, Statistics, Array], rows: Rows, problem: Problem) -> tuple:
+    model, past, log_likelihood = total
+    spec = problem.spec
+    new, gained = expect(model, rows, spec.structure)
+    past = new.merge(past)
+    guess, _ = expect(model, problem.rows, spec.structure)
+    # Each component lacks its own share of rows, so the sample fills in for each one apart.
+    lacking = jnp.maximum(guess.count - past.count, 0)
+    to_come = jnp.maximum(problem.census.weight - past.count.sum(), 0)
+    share = safe_divide(lacking, guess.count) * safe_divide(to_come, lacking.sum())
+    updated = maximise(past.merge(guess.scaled(share)), spec, model)
+    return choose(updated.is_valid(), updated, model), past, log_likelihood + gained
+
+
+@jax.jit
+def _report(state: loop.State, problem: Problem) -> Fit:
+    return implicit.report(flag_collapse(state, problem.spec), problem)

@@ -1,0 +1,186 @@
+"""Pictures of models and fits. Each function takes an `ax`, or makes one, and returns it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gaussjax.core import extras, inputs
+from gaussjax.fitting.problem import column_names
+from gaussjax.fitting.result import Fit
+from gaussjax.fitting.selection import Selection
+from gaussjax.gaussian import Gaussian
+from gaussjax.geometry import mahalanobis_radius
+from gaussjax.mixture import Mixture
+from gaussjax.unconstrained import as_mixture
+
+plt = extras.require("matplotlib.pyplot", "plot")
+
+Model = Gaussian | Mixture | Fit
+Column = int | str
+
+_MOST_POINTS = 5000
+_MOST_PANELS = 12
+
+
+class _Scene:
+    """A model, and the data and column names that go with it."""
+
+    def __init__(self, model: Model, x: Any) -> None:
+        self.mixture = model.mixture if isinstance(model, Fit) else as_mixture(model)
+        size = self.mixture.n_features
+        self.names = [str(name) for name in column_names(x) or [f"x{j}" for j in range(size)]]
+        self.x = None
+        if x is not None:
+            self.x = np.asarray(inputs.points(x, self.mixture.means)).reshape(-1, size)
+
+    def index(self, column: Column) -> int:
+        if not isinstance(column, str):
+            return int(inputs.split_indices(column, len(self.names))[0][0])
+        if column not in self.names:
+            raise ValueError(
+                f"There is no column {column!r}. Use a number, or one of {self.names}."
+            )
+        return self.names.index(column)
+
+    def grid(self, j: int) -> np.ndarray:
+        """Points over the data, or over the model if there is none."""
+        if self.x is not None:
+            return np.linspace(np.nanmin(self.x[:, j]), np.nanmax(self.x[:, j]), 400)
+        means, spreads = self.mixture.means[:, j], self.mixture.components.variance[:, j] ** 0.5
+        return np.linspace(
+            float((means - 3.5 * spreads).min()), float((means + 3.5 * spreads).max()), 400
+        )
+
+    def scatter(self, ax: Any, i: int, j: int, coloured: bool) -> None:
+        if self.x is None:
+            return
+        x = self.x[np.random.default_rng(0).permutation(len(self.x))[:_MOST_POINTS]]
+        colours = [f"C{k}" for k in np.asarray(self.mixture.predict(x))] if coloured else "0.5"
+        ax.scatter(x[:, i], x[:, j], s=9, c=colours, alpha=0.5, linewidths=0)
+
+    def label(self, ax: Any, i: int, j: int | None) -> Any:
+        # A name such as "cost in $ or $k" is text, and not mathematics.
+        plain = {"parse_math": False, "usetex": False}
+        ax.set_xlabel(self.names[i], **plain)
+        ax.set_ylabel("density" if j is None else self.names[j], **plain)
+        return ax
+
+
+def _axes(ax: Any) -> Any:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def ellipses(
+    model: Model,
+    x: Any = None,
+    columns: Sequence[Column] = (0, 1),
+    mass: float = 0.95,
+    ax: Any = None,
+) -> Any:
+    """The rows, coloured by component, and the ellipse that holds `mass` of each component."""
+    scene = _Scene(model, x)
+    i, j = (scene.index(column) for column in columns)
+    pair, ax = scene.mixture.marginal([i, j]), _axes(ax)
+    scene.scatter(ax, i, j, coloured=True)
+    angles = np.linspace(0, 2 * np.pi, 100)
+    circle = float(mahalanobis_radius(mass, 2)) * np.stack([np.cos(angles), np.sin(angles)])
+    outlines = (
+        np.asarray(pair.means)[..., None] + np.asarray(pair.components.scale.cholesky()) @ circle
+    )
+    for k in np.flatnonzero(pair.weights):
+        ax.plot(*outlines[k], color=f"C{k}")
+    return scene.label(ax, i, j)
+
+
+def density(model: Model, x: Any = None, column: Column = 0, bins: Any = 30, ax: Any = None) -> Any:
+    """The marginal density of one column and of each component in it, over a histogram."""
+    scene = _Scene(model, x)
+    j, ax = scene.index(column), _axes(ax)
+    if scene.x is not None:
+        values = scene.x[:, j]
+        ax.hist(values[~np.isnan(values)], bins, density=True, color="0.85")
+    grid = scene.grid(j)
+    each = np.exp(scene.mixture.marginal([j]).log_joint(grid[:, None]))
+    for k, curve in enumerate(each.T):
+        ax.plot(grid, curve, color=f"C{k}", linewidth=1)
+    ax.plot(grid, each.sum(1), color="black")
+    return scene.label(ax, j, None)
+
+
+def pairs(
+    model: Model, x: Any = None, columns: Sequence[Column] | None = None, ax: Any = None
+) -> Any:
+    """`ellipses` for each pair of columns, and `density` on the diagonal.
+
+    `ax` is a square array of axes, or one to divide into that.
+    """
+    scene = _Scene(model, x)
+    shown = [scene.index(c) for c in (range(len(scene.names)) if columns is None else columns)]
+    n = len(shown)
+    if n > _MOST_PANELS:
+        raise ValueError(
+            f"{n} columns are too many to see. Pick up to {_MOST_PANELS} with columns=."
+        )
+    if ax is None:
+        ax = plt.subplots(n, n, figsize=(2.1 * n, 2.1 * n), squeeze=False, layout="constrained")[1]
+    panels = ax
+    if not isinstance(ax, np.ndarray):
+        ax.set_axis_off()
+        box = lambda row, column: (column / n, (n - 1 - row) / n, 0.95 / n, 0.95 / n)
+        panels = np.array([[ax.inset_axes(box(r, c)) for c in range(n)] for r in range(n)])
+    for (row, column), panel in np.ndenumerate(panels):
+        if row == column:
+            density(model, x, shown[row], ax=panel)
+        else:
+            ellipses(model, x, (shown[column], shown[row]), ax=panel)
+            panel.sharex(panels[column, column])
+        panel.tick_params(labelbottom=row == n - 1, labelleft=column == 0)
+        panel.xaxis.label.set_visible(row == n - 1)
+        panel.yaxis.label.set_visible(column == 0)
+    return ax
+
+
+def band(model: Model, x: Any = None, given: Column = 0, target: Column = 1, ax: Any = None) -> Any:
+    """The mean of one column given another, with a band of two standard deviations."""
+    scene = _Scene(model, x)
+    i, j, ax = scene.index(given), scene.index(target), _axes(ax)
+    scene.scatter(ax, i, j, coloured=False)
+    grid = scene.grid(i)
+    mean, variance = (
+        np.ravel(a) for a in scene.mixture.marginal([i, j]).regress([0], grid[:, None])
+    )
+    ax.fill_between(grid, mean - 2 * variance**0.5, mean + 2 * variance**0.5, alpha=0.2)
+    ax.plot(grid, mean)
+    return scene.label(ax, i, j)
+
+
+def convergence(fit: Fit, label: str | None = None, ax: Any = None) -> Any:
+    """The log-likelihood after each of the first 127 steps, and at the end."""
+    ax, n_iter = _axes(ax), int(fit.n_iter)
+    early = np.asarray(fit.history)[:n_iter]
+    ax.plot([*range(len(early)), n_iter], [*early, float(fit.log_likelihood)], ".-", label=label)
+    ax.set(xlabel="step", ylabel="log-likelihood")
+    ax.xaxis.get_major_locator().set_params(integer=True)
+    if label is not None:
+        for text in ax.legend().get_texts():
+            text.set_parse_math(False)
+    return ax
+
+
+def selection(result: Selection, ax: Any = None) -> Any:
+    """The criterion against K, a line for each structure. Unsound fits are left out."""
+    ax, table = _axes(ax), {name: np.array(column) for name, column in result.table.items()}
+    values = np.where(table["sound"], table[result.criterion] + table["unearned"], np.nan)
+    for number, kind in enumerate(dict.fromkeys(result.table["covariance"])):
+        rows = table["covariance"] == kind
+        ax.plot(
+            table["n_components"][rows], values[rows], "o-" if number < 10 else "s--", label=kind
+        )
+    if np.isfinite(values).any():
+        best = np.nanargmin(values)
+        ax.plot(table["n_components"][best], values[best], "ko", markersize=14, fillstyle="none")
+    ax.set(xlabel="components", ylabel=f"{result.criterion} (lower is better)")
+    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.legend(ncols=2)
+    return ax

@@ -1,0 +1,87 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+from gaussjax.core import extras, linalg
+from gaussjax.core.pytree import pytree
+from gaussjax.core.rows import Rows, fold_rows, map_rows
+from tests.helpers import ROOT, close, covariance
+
+
+def test_sibling_classes_run_their_own_code():
+    @pytree
+    class Plus:
+        value: jax.Array
+
+        def sign(self):
+            return self.value
+
+    @pytree
+    class Minus:
+        value: jax.Array
+
+        def sign(self):
+            return -self.value
+
+    sign = jax.jit(lambda node: node.sign())
+    assert (sign(Plus(1.0)), sign(Minus(1.0))) == (1, -1)
+
+
+@pytest.mark.parametrize("d", [2, 5, 20])
+def test_factorisations_match_numpy_and_finite_differences(d, x64):
+    rng = np.random.default_rng(d)
+    matrices = np.stack([covariance(rng, d) for _ in range(2)])
+    factors, roots = np.linalg.cholesky(matrices), rng.standard_normal((2, d, d + 3))
+    close(linalg.cholesky(matrices), factors)
+    close(linalg.invert_lower(factors), np.linalg.inv(factors))
+    close(linalg.triangularise(roots), np.linalg.cholesky(roots @ roots.mT))
+    close(linalg.spectrum(factors)[0], np.linalg.eigvalsh(matrices)[:, ::-1])
+    assert not np.isfinite(linalg.cholesky(matrices - 10 * np.eye(d))).all()
+    chain = lambda r: linalg.spectrum(
+        linalg.invert_lower(linalg.cholesky(linalg.gram(linalg.triangularise(r))))
+    )
+    check_grads(jax.jit(chain), (roots,), order=2, eps=1e-6, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("chunk_size", [1, 7, 50, 1000, None])
+def test_every_row_is_visited_once(chunk_size):
+    rows = Rows(jnp.arange(100.0).reshape(50, 2), chunk_size=chunk_size)
+    total = fold_rows(lambda c, n: (c.counted @ c.x, c.counted @ n), rows, 1)
+    close(total, (np.asarray(rows.x).sum(0), 49 * 25))
+    close(map_rows(lambda c: 2 * c.x, rows, 1), 2 * rows.x)
+
+
+def test_a_missing_extra_names_its_install_command():
+    with pytest.raises(ImportError, match=r'pip install "gaussjax\[plot\]"'):
+        extras.require("gaussjax_has_no_such_module", "plot")
+
+
+def test_importing_changes_no_setting_and_needs_no_extra():
+    program = (
+        "import sys, jax; before = dict(jax.config.values); import gaussjax;"
+        "assert all(jax.config.values[name] == value for name, value in before.items());"
+        "assert not {'sklearn', 'matplotlib', 'tqdm', 'safetensors'} & set(sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+
+
+@pytest.mark.parametrize(("batch", "d"), [(32, 64), (3000, 8), (1000, 16), (30000, 2)])
+def test_two_large_batches_of_factorisations_do_not_hang(batch, d):
+    def work(a):
+        return linalg.invert_lower(linalg.triangularise(linalg.cholesky(a))).sum()
+
+    @jax.jit
+    def both(a, x):
+        scale = (x @ x)[0, 0] / len(x)  # An earlier product moves the work onto the thread pool.
+        return jax.vmap(jax.grad(work))(scale * a) + jax.vmap(jax.grad(work))(4 * scale * a)
+
+    identities = jnp.tile(jnp.eye(d), (batch, 1, 1))
+    for _ in range(10):
+        result = both(identities, jnp.ones((512, 512)))
+    close(result[-1], np.full((d, d), -0.5 * (1 + 1 / 8)), 1e-5)

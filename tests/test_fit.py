@@ -1,0 +1,251 @@
+"""`fit` with its defaults, in float32. Most data is padded to one shape, to compile once."""
+
+import importlib.util
+
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import load_iris
+
+import gaussjax as gj
+from tests.helpers import (
+    CENTRES,
+    KEY,
+    SHARED,
+    blobs,
+    close,
+    dataset,
+    needs_shared,
+    parameters,
+    reference,
+)
+
+X, GROUPS = blobs()
+NOISE = np.random.default_rng(1).standard_normal(900)
+X3 = np.c_[X, NOISE]
+
+
+def padded(x, n=1024):
+    return np.pad(x, [(0, n - len(x)), (0, 0)], constant_values=np.nan), np.arange(n) < len(x)
+
+
+def fit_padded(x, k, seed=0, **options):
+    x, weights = padded(x)
+    return gj.fit(jax.random.key(seed), x, k, sample_weight=weights, **options)
+
+
+def assert_recovers(fit, x, groups, columns=(0, 1)):
+    labels, spreads = np.asarray(fit.mixture.predict(x)), np.sqrt(fit.mixture.components.variance)
+    homes = [np.bincount(labels[groups == g]).argmax() for g in range(groups.max() + 1)]
+    assert len(set(homes)) == len(homes)
+    for g, home in enumerate(homes):
+        assert (labels[groups == g] == home).mean() > 0.98
+        for j in columns:
+            assert spreads[home, j] == pytest.approx(x[groups == g, j].std(), rel=0.02)
+    assert_usable(fit)
+
+
+def assert_usable(fit):
+    assert fit.mixture.is_valid()
+    assert np.isfinite(fit.log_likelihood)
+    covariances = np.asarray(fit.mixture.covariances, float)
+    spread = np.sqrt(np.diagonal(covariances, axis1=1, axis2=2))
+    assert np.linalg.eigvalsh(covariances / spread[:, None] / spread[..., None]).min() > 0
+
+
+AWKWARD = {
+    "offset": (X3 + 1e6).astype(np.float32).astype(float),
+    "tiny": X3 * 1e-12,
+    "huge": X3 * 1e12,
+    "loud noise": X3 * [1, 1, 1e4],
+    "far": X3 + 1e5 * (GROUPS == 2)[:, None],
+    "constant": np.c_[X, np.full(900, 2020.0)],
+    "zeros": np.c_[X, np.zeros(900)],
+    "collinear": np.c_[X, X @ [2, -1]],
+    "copied column": X[:, [0, 1, 0]],
+    "binary noise": np.c_[X, NOISE > 0],
+    "rating noise": np.c_[X, np.clip(np.round(NOISE), -2, 2)],
+    "cluster id": np.c_[X, GROUPS],
+    "one tight cluster": np.where(GROUPS[:, None] == 0, 1e-3 * X3, X3),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_data_gives_the_true_groups_and_spreads(name):
+    for seed in range(3):
+        fit = fit_padded(AWKWARD[name], 3, seed)
+        assert_recovers(fit, AWKWARD[name], GROUPS)
+        assert fit.converged
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [np.full((1, 3), 1e8), np.full((1, 3), 300.0), np.full((40, 3), -999.0)],
+    ids=["outlier", "near outlier", "sentinel"],
+)
+def test_far_rows_keep_a_component_of_their_own_and_the_fit_says_which(extra):
+    fit = fit_padded(np.vstack([X3, extra]), 4)
+    assert_recovers(fit, X3, GROUPS)
+    assert np.flatnonzero(fit.floored) == fit.mixture.predict(extra[0])
+    assert fit.converged
+    assert "Floored" in repr(fit)
+
+
+def test_m9_a_clump_inside_a_cluster_does_not_win():
+    for seed in range(3):
+        fit = fit_padded(np.vstack([X3, np.tile(X3[0], (3, 1))]), 4, seed)
+        assert not fit.floored.any()
+
+
+@given(st.lists(st.lists(st.integers(1, 5), min_size=3, max_size=3), min_size=4, max_size=60))
+def test_few_distinct_rows_give_a_usable_model(rows):
+    fit = fit_padded(np.array(rows, float), 4)
+    assert_usable(fit)
+    assert (fit.mixture.weights > 0).all()
+
+
+def test_more_columns_than_rows():
+    x, groups = blobs(0, np.outer([0.0, 6.0], np.ones(60)), (20, 25))
+    assert_recovers(gj.fit(KEY, x, 2), x, groups, columns=(0, 59))
+
+
+def test_a_derived_column_does_not_change_the_clusters():
+    x = np.where(GROUPS[:, None] == 0, 0.3 * X + [3, 2], X - 0.7 * CENTRES[GROUPS])
+    plain, derived = fit_padded(x, 3), fit_padded(np.c_[x, x.sum(1)], 3)
+    close(
+        (derived.mixture.weights, derived.mixture.means[:, :2]),
+        (plain.mixture.weights, plain.mixture.means),
+        3e-3,
+    )
+
+
+@given(powers=st.lists(st.floats(-12, 12), min_size=3, max_size=3), shift=st.floats(-100, 100))
+def test_units_change_the_fit_only_by_the_same_map(powers, shift):
+    x, unit = X3 - 0.65 * np.c_[CENTRES, [0, 0, 0]][GROUPS], 10 ** np.array(powers)
+    plain, mapped = fit_padded(x, 3), fit_padded((x + shift) * unit, 3)
+    weights, means, covariances = (np.asarray(p, float) for p in parameters(mapped.mixture))
+    close(
+        (weights, means / unit - shift, covariances / unit / unit[:, None]),
+        parameters(plain.mixture),
+        2e-3,
+    )
+    assert (np.diff(mapped.history) > -1e-6 * (abs(mapped.log_likelihood) + 900)).all()
+
+
+def test_any_container_gives_what_the_float_array_gives():
+    whole = np.round(10 * X).astype(int)
+    expected = gj.fit(KEY, whole.astype(np.float32), 3)
+    nullable = pd.DataFrame(whole).astype("Int64")
+    for x in (
+        whole,
+        whole.tolist(),
+        pd.DataFrame(whole),
+        nullable,
+        pl.DataFrame(whole),
+        np.asfortranarray(whole),
+    ):
+        close(gj.fit(KEY, x, 3), expected, 0)
+    assert gj.mle(whole[:, 0]).mean == pytest.approx(whole[:, 0].mean())
+    nullable.iloc[0, 0] = pd.NA
+    gaps = [
+        nullable,
+        pl.DataFrame(whole).with_columns(column_0=pl.Series([None, *whole[1:, 0].tolist()])),
+        np.ma.masked_where(nullable.isna(), whole),
+    ]
+    for x in gaps:
+        close(
+            expected.mixture.log_prob(x)[0],
+            expected.mixture.marginal([1]).log_prob(whole[0, 1]),
+            1e-5,
+        )
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_the_column_at_fault_is_named(frame):
+    with pytest.raises(TypeError, match="text.*'species'"):
+        gj.fit(KEY, frame({"size": [1.0, 2, 3], "species": ["a", "b", "c"]}), 1)
+    for seconds in (1.7e9 + 20 * X[:, 0], 1.7e9 + 20 * NOISE + 86_400 * GROUPS, 1.7e9 + NOISE):
+        with pytest.raises(ValueError, match="float32.*jax_enable_x64.*'when'"):
+            gj.fit(KEY, frame({"size": NOISE, "when": seconds}), 3)
+
+
+def test_a_request_too_large_for_memory_is_refused():
+    with pytest.raises(ValueError, match=r"[\d,]+ GB.*LowRank"):
+        gj.fit(KEY, np.zeros((4, 100_000), np.float32), 2)
+
+
+def test_vmap_gives_what_a_loop_gives_and_a_failure_stays_in_its_member():
+    members = [X3, X3[:500], X3[:2], X3 * 20 + [1.7e9, 0, 0], np.vstack([X3, [0, np.inf, 0]])]
+    x, weights = map(np.stack, zip(*map(padded, members), strict=True))
+    keys = jax.vmap(jax.random.key)(np.arange(5))
+    batch = jax.vmap(lambda key, x, w: gj.fit(key, x, 3, sample_weight=w))(
+        keys, x.astype(np.float32), weights
+    )
+    names = [gj.Status(int(s)).name for s in batch.status]
+    assert names == ["CONVERGED", "CONVERGED", "TOO_FEW_ROWS", "LOW_PRECISION", "INFINITE_VALUE"]
+    assert jax.vmap(gj.Mixture.is_valid)(batch.mixture).all()
+    pick = lambda i: jax.tree.map(lambda a: a[i], (batch.mixture, batch.bic))
+    for i, alone in ((0, fit_padded(X3, 3, 0)), (1, gj.fit(keys[1], X3[:500], 3))):
+        close(pick(i), (alone.mixture, alone.bic), 1e-4)
+
+
+def test_rows_of_zero_weight_change_no_start():
+    x = np.random.default_rng(0).random((400, 3))  # No clusters, so every start ends elsewhere.
+    spread_out, weights = np.full((1024, 3), 1e30), np.arange(1024) % 5 > 2
+    weights[1000:], spread_out[np.flatnonzero(weights)[:400]] = False, x
+    close(
+        gj.fit(KEY, spread_out, 4, sample_weight=weights, n_init=1),
+        fit_padded(x, 4, n_init=1),
+        1e-3,
+    )
+
+
+def test_the_subsample_finds_rare_far_rows_among_many():
+    x, groups = blobs(
+        0, np.vstack([CENTRES, [[60, 60], [1e7, -1e7]]]), (40_000, 40_000, 40_000, 8, 1)
+    )
+    for seed in range(3):
+        assert_recovers(gj.fit(jax.random.key(seed), x, 5), x[groups < 4], groups[groups < 4])
+
+
+def test_iris_reaches_its_known_optimum_from_every_seed():
+    for seed in range(10):
+        assert gj.fit(jax.random.key(seed), load_iris().data, 3).log_likelihood == pytest.approx(
+            -180.1855, abs=0.01
+        )
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "k"), [("faithful", 4), ("crabs", 4), ("wine", 3), ("galaxies", 4)]
+)
+def test_the_best_known_optimum_is_reached_by_a_sound_fit(name, k):
+    x, (known,) = (
+        dataset(name),
+        [c for c in reference("optima") if (c["data"], c["n_components"]) == (name, k)],
+    )
+    fits = [gj.fit(jax.random.key(seed), x, k) for seed in range(7)]
+    assert (
+        np.median([fit.log_likelihood for fit in fits])
+        > max(known["sklearn"], known["mclust"]) - 0.05
+    )
+    for fit in fits:
+        standard = np.asarray(fit.mixture.covariances) / x.std(0) / x.std(0)[:, None]
+        assert np.linalg.eigvalsh(standard).min() > 1e-4
+
+
+@needs_shared
+def test_the_shared_hard_inputs_in_two_dimensions():
+    spec = importlib.util.spec_from_file_location("hard_inputs", SHARED / "hard_inputs.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    names = [
+        n
+        for n, case in module.cases(0).items()
+        if (case.x.shape, case.n_components) == ((900, 2), 3)
+    ]
+    assert module.report(module.cases, module.fit_gaussjax, names, range(2)) == 0

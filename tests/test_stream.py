@@ -1,0 +1,97 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import gaussjax as gj
+from tests.helpers import CENTRES, KEY, blobs, close
+
+X, GROUPS = blobs(0, 0.35 * CENTRES, (9000, 6000, 5000))
+X = X[np.argsort(GROUPS)].astype(np.float32)  # Sorted by cluster, the worst order for a stream.
+CUTS = [0, 1, 700, 700, 9000, 15_001, len(X)]
+SMALL = {"block_size": 1024}
+
+
+def batches(x=X):
+    return lambda: (x[a:b] for a, b in itertools.pairwise(CUTS))
+
+
+def start():
+    return gj.Mixture.from_covariances(np.ones(3) / 3, 0.35 * CENTRES + 0.7, [np.eye(2)] * 3)
+
+
+def test_exact_em_over_batches_equals_em_in_memory(x64):
+    x, weights = X.astype(float), np.arange(len(X)) % 3
+    x[::7, 0] = np.nan
+    stream = lambda: (
+        {"x": a, "sample_weight": w} for a, w in zip(batches(x)(), batches(weights)(), strict=True)
+    )
+    ours = gj.fit_stream(KEY, stream, 3, init=start(), max_iter=6, tol=0, accelerate=False, **SMALL)
+    close(ours, gj.run_em(start(), x, 6, sample_weight=weights))
+
+
+def test_sorted_data_does_not_spoil_the_start_and_ragged_batches_compile_nothing(
+    compilations, capsys
+):
+    top = gj.run_em(start(), X, 500).log_likelihood
+    assert gj.fit_stream(KEY, batches(), 3, **SMALL).log_likelihood == pytest.approx(top, abs=0.1)
+    assert capsys.readouterr().err == ""
+    compilations.clear()
+    gj.fit_stream(KEY, lambda: np.array_split(X[:7777], 13), 3, progress=True, **SMALL)
+    assert compilations == []
+    assert "survey" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("own_start", [False, True])
+def test_stepwise_em_is_within_a_hundredth_of_a_nat_after_one_pass(own_start):
+    fit = gj.fit_stream(
+        KEY, batches(), 3, method="stepwise", init=start() if own_start else None, **SMALL
+    )
+    assert fit.n_iter == 1
+    close(fit.log_likelihood, fit.mixture.log_prob(X).sum(), 1e-5)
+    assert (gj.run_em(start(), X, 500).log_likelihood - fit.log_likelihood) / len(X) < 0.01
+
+
+def test_an_interrupted_fit_resumes_to_the_same_result(tmp_path):
+    passes, path = itertools.count(), tmp_path / "state"
+
+    def dies_on_the_seventh_pass():
+        number = next(passes)
+        for batch in batches()():
+            yield batch
+            if number == 6:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        gj.fit_stream(KEY, dies_on_the_seventh_pass, 3, checkpoint=path, **SMALL)
+    resumed = gj.fit_stream(KEY, dies_on_the_seventh_pass, 3, checkpoint=path, **SMALL)
+    close(resumed, gj.fit_stream(KEY, batches(), 3, **SMALL), 0)
+    assert next(passes) == resumed.n_iter + 6  # Two looks, two surveys and the pass cut short.
+    with pytest.raises(ValueError, match="other data"):
+        gj.fit_stream(KEY, batches(X + 1), 3, checkpoint=path, **SMALL)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(ValueError, match="not a whole"):
+        gj.fit_stream(KEY, batches(), 3, checkpoint=path, **SMALL)
+
+
+def test_fit_streams_a_memory_map_and_keeps_its_private_changes(tmp_path):
+    np.save(tmp_path / "x.npy", np.tile(X, (60, 1)))
+    x = np.load(tmp_path / "x.npy", mmap_mode="c")
+    x += 1e4
+    fit = gj.fit(KEY, x, 1)
+    assert fit.n_rows == len(x)
+    assert np.abs(fit.gaussian.mean - x.mean(0, dtype=float)).max() < 1e-3
+    assert x.min() > 9000
+
+
+def test_a_stream_that_cannot_be_trusted_is_refused():
+    spent = batches()()
+    for stream, message in (
+        (lambda: spent, "from the beginning"),
+        (lambda: [], "no rows"),
+        (lambda: [X, X[:, :1]], "batches differ"),
+        (lambda: [X, X * np.inf], "infinity"),
+        ([X], "Pass a function"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            gj.fit_stream(KEY, stream, 3, **SMALL)
