@@ -147,4 +147,36 @@ def torchgmm(p):
     return run
 
 
-LIBRARIES = {f.__name__: f for f in (gaussjax, sklearn, gmmx, pomegranate, torchgmm)}
+def pytorch(p):
+    """EM as one would write it directly in PyTorch: the baseline on a GPU."""
+    import torch
+    from torch.distributions import Independent, MultivariateNormal, Normal
+
+    x, *start = _torch_arrays(p)
+    full = p.covariance == "full"
+
+    def log_joint(weights, means, spreads):
+        law = (
+            MultivariateNormal(means, spreads)
+            if full
+            else Independent(Normal(means, spreads.sqrt()), 1)
+        )
+        return weights.log() + law.log_prob(x[:, None])
+
+    def run(steps):
+        model = start
+        for _ in range(steps):
+            r = log_joint(*model).softmax(1).T
+            share = r / r.sum(1, keepdim=True)
+            means = share @ x
+            d = x - means[:, None]
+            weighted = share[..., None] * d
+            model = r.mean(1), means, weighted.mT @ d if full else (weighted * d).sum(1)
+        model[0].cpu()
+        return lambda: log_joint(*model).logsumexp(1).mean()
+
+    return run
+
+
+PEERS = ["sklearn", "gmmx", "pomegranate", "torchgmm"]
+LIBRARIES = {f.__name__: f for f in (gaussjax, sklearn, gmmx, pomegranate, torchgmm, pytorch)}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from gaussjax.core import inputs, linalg
+from gaussjax.core import devices, inputs, linalg
 from gaussjax.core.pytree import cast
 from gaussjax.core.rows import Rows, map_rows
 from gaussjax.storage import Independent, Storage
@@ -133,7 +133,8 @@ def query_rows(
     rows = x if x.ndim == 2 else inputs.flatten_rows(x)
     noise = inputs.noise_of_rows(noise, x)
     size = inputs.count(chunk_size, "chunk_size") if chunk_size is not None else None
-    return Rows(rows, noise=noise, missing=inputs.has_missing(x, missing), chunk_size=size), x.shape
+    missing = inputs.has_missing(x, missing)
+    return devices.place(Rows(rows, noise=noise, missing=missing, chunk_size=size), None), x.shape
 
 
 def evaluate(

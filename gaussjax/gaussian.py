@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from gaussjax import density
 from gaussjax.core import inputs, linalg
+from gaussjax.core.devices import compiled
 from gaussjax.core.inputs import to_device
 from gaussjax.core.numerics import safe_sqrt
 from gaussjax.core.pytree import cast, is_concrete, pytree, take
@@ -376,13 +377,13 @@ def condition_on_mask(g: Gaussian, observed: Array, values: Array) -> Masked:
     return Masked(observed, Gaussian(mean, Cholesky(free)), jnp.where(first, each, 0).sum())
 
 
-@partial(jax.jit, static_argnums=2)
+@compiled(2, by_rows=True)
 def _log_prob(g: Gaussian, rows: Rows, shape: tuple[int, ...]) -> Array:
     one = take(g, None)
     return density.evaluate(lambda seen: seen.log_density[0], one.mean, one.scale, rows, shape)
 
 
-@partial(jax.jit, static_argnums=2)
+@compiled(2, by_rows=True)
 def _impute(g: Gaussian, rows: Rows, shape: tuple[int, ...]) -> Array:
     one = take(g, None)
     return density.evaluate(lambda seen: seen.expected[0].T, one.mean, one.scale, rows, shape)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from gaussjax import density, sampling, structures
 from gaussjax.core import inputs, linalg
+from gaussjax.core.devices import compiled
 from gaussjax.core.inputs import to_device
 from gaussjax.core.numerics import normalise, safe_log
 from gaussjax.core.pytree import all_finite, cast, is_concrete, pytree, static, take
@@ -336,7 +337,7 @@ def _from_unconstrained(vector: Array, k: int, d: int, structure: Structure) -> 
     return Mixture(jax.nn.softmax(raw["logits"]), components, structure)
 
 
-@partial(jax.jit, static_argnums=(0, 3))
+@compiled(0, 3, by_rows=True)
 def _evaluate(report: Callable, mixture: Mixture, rows: Rows, shape: tuple[int, ...]) -> Array:
     log_weights = safe_log(mixture.weights.astype(rows.x.dtype))[:, None]
     one = lambda seen: report(log_weights + seen.log_density, seen)

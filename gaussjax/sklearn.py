@@ -197,19 +197,18 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             if self.covariance_type in structures.COMMON
             else "full",  # pyright: ignore
             reg_covar=self.reg_covar or 1e-6 * float(variances.min(where=variances > 0, initial=1)),
-            max_iter=0,
             init_params=self.init_params or "kmeans",
-            random_state=random,
             **given,
         )
         starts: list[Mixture | None] = []
         for _ in range(self.n_init or 1):
-            maker.fit(x.astype(np.float64))
-            if self.precisions_init is not None:  # With no step taken, it sets no covariances.
+            wide = x.astype(np.float64)
+            maker._check_parameters(wide)
+            maker._initialize_parameters(wide, random)
+            if self.precisions_init is not None:  # It then keeps only their factors.
                 matrices = maker.covariance_type in ("full", "tied")
-                maker.covariances_ = (np.linalg.inv if matrices else np.reciprocal)(
-                    maker.precisions_
-                )
+                invert = np.linalg.inv if matrices else np.reciprocal
+                maker.covariances_ = invert(np.asarray(self.precisions_init, np.float64))
             maker.weights_ = maker.weights_ / maker.weights_.sum()
             starts.append(from_sklearn(maker))
         return starts

@@ -72,7 +72,9 @@ def test_two_hosts_each_with_their_own_rows_agree_with_one():
         for i in range(2)
     ]
     try:
-        printed = [host.communicate(timeout=200)[0].splitlines()[-1] for host in hosts]
+        printed = [
+            re.findall(r"8000 rows.* (-[\d.]+)", host.communicate(timeout=200)[0]) for host in hosts
+        ]
     finally:
         for host in hosts:
             host.kill()
@@ -80,4 +82,4 @@ def test_two_hosts_each_with_their_own_rows_agree_with_one():
 
     alone = gj.fit(KEY, np.vstack([rows_of(0), rows_of(1)]), 2)
     assert printed[0] == printed[1]
-    close(float(printed[0].split()[-1]), alone.log_likelihood, 1e-5)
+    close(float(printed[0][0]), alone.log_likelihood, 1e-5)

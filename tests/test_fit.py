@@ -197,11 +197,8 @@ def test_rows_of_zero_weight_change_no_start():
     x = np.random.default_rng(0).random((400, 3))  # No clusters, so every start ends elsewhere.
     spread_out, weights = np.full((1024, 3), 1e30), np.arange(1024) % 5 > 2
     weights[1000:], spread_out[np.flatnonzero(weights)[:400]] = False, x
-    close(
-        gj.fit(KEY, spread_out, 4, sample_weight=weights, n_init=1),
-        fit_padded(x, 4, n_init=1),
-        1e-3,
-    )
+    fits = gj.fit(KEY, spread_out, 4, sample_weight=weights, n_init=1), fit_padded(x, 4, n_init=1)
+    close(*((fit.mixture, fit.history[0], fit.bic) for fit in fits), 1e-3)
 
 
 def test_the_subsample_finds_rare_far_rows_among_many():

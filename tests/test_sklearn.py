@@ -49,11 +49,12 @@ def test_explicit_parameters_mean_what_they_mean_there(kind):
         "precisions_",
         "precisions_cholesky_",
         "n_iter_",
-        "lower_bound_",
-        "lower_bounds_",
     ):
         assert np.shape(getattr(ours, name)) == np.shape(getattr(theirs, name))
         close(np.array(getattr(ours, name)), getattr(theirs, name), 1e-7)
+    # Ours describe the model after each step, and theirs the one before it.
+    close(np.array(ours.lower_bounds_), [*theirs.lower_bounds_[1:], theirs.score(IRIS)], 1e-7)
+    assert ours.lower_bound_ == ours.lower_bounds_[-1]
     for method in ("predict", "predict_proba", "score_samples", "score", "bic", "aic"):
         close(getattr(ours, method)(IRIS), getattr(theirs, method)(IRIS), 1e-7)
     assert [a.shape for a in ours.sample(5)] == [a.shape for a in theirs.sample(5)]
@@ -104,7 +105,7 @@ def test_pipelines_searches_clones_and_pickles():
 
 
 def test_frames_keep_their_names_and_further_structures_take_gaps_and_weights():
-    frame = pd.DataFrame(IRIS, columns=list("abcd"))
+    frame = pd.DataFrame(IRIS.copy(), columns=list("abcd"))
     frame.iloc[::9, 2] = np.nan
     counts = np.arange(150) % 3
     model = GaussianMixture(covariance_type=gj.LowRank(1)).fit(frame, sample_weight=counts)

@@ -33,7 +33,7 @@ def test_exact_em_over_batches_equals_em_in_memory(x64):
 def test_sorted_data_does_not_spoil_the_start_and_ragged_batches_compile_nothing(
     compilations, capsys
 ):
-    top = gj.run_em(start(), X, 500).log_likelihood
+    top = float(gj.run_em(start(), X, 500).log_likelihood)
     assert gj.fit_stream(KEY, batches(), 3, **SMALL).log_likelihood == pytest.approx(top, abs=0.1)
     assert capsys.readouterr().err == ""
     compilations.clear()

@@ -26,7 +26,8 @@ from tests.helpers import (
 )
 
 X, GROUPS = overlapping()
-GAPS = np.where(np.random.default_rng(0).random(X.shape) < 0.15, np.nan, X)
+FACTOR = 1.5 * np.random.default_rng(2).standard_normal((len(X), 1))  # Gives low rank a maximum.
+GAPS = np.where(np.random.default_rng(0).random(X.shape) < 0.15, np.nan, X + FACTOR)
 NOISE = np.random.default_rng(1).uniform(0, 0.2, X.shape)
 LABELS = np.where(np.arange(len(X)) % 7 == 0, GROUPS, -1)
 
@@ -172,7 +173,8 @@ def test_fit_finds_clusters_through_gaps(covariance):
     assert fit.n_rows == (~np.isnan(gaps)).any(1).sum()
     homes = fit.mixture.predict(np.stack([x[groups == g].mean(0) for g in range(3)]))
     assert (fit.mixture.predict(x) == homes[groups]).mean() > 0.99
-    close(fit.mixture.components.variance, np.ones((3, 3)), 0.35)
+    seen = np.stack([np.nanvar(gaps[groups == g], 0) for g in range(3)])
+    close(fit.mixture.components.variance[homes], seen, 0.05)
 
 
 def test_a_monotone_gap_has_andersons_closed_form(x64):
@@ -201,9 +203,9 @@ def test_noise_is_deconvolved_and_zero_noise_is_plain_em():
         [0.5, 0.5], [[0.0, 0], [3, 1]], [[[0.5, 0.3], [0.3, 0.4]], 0.3 * np.eye(2)]
     )
     rng = np.random.default_rng(0)
-    noise = rng.uniform(0.1, 1.2, (20_000, 2))
-    x = np.asarray(truth.sample(KEY, 20_000)) + noise**0.5 * rng.standard_normal(noise.shape)
-    close(parameters(gj.fit(KEY, x, 2, noise=noise).mixture), parameters(truth), 0.06)
+    noise = rng.uniform(0.1, 1.2, (100_000, 2))
+    x = np.asarray(truth.sample(KEY, 100_000)) + noise**0.5 * rng.standard_normal(noise.shape)
+    close(parameters(gj.fit(KEY, x, 2, noise=noise).mixture), parameters(truth), 0.04)
     close(gj.run_em(truth, x, 5, noise=0 * noise).mixture, gj.run_em(truth, x, 5).mixture, 1e-4)
 
 

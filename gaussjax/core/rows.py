@@ -89,6 +89,17 @@ def _silence(chunk: Rows) -> Rows:
     return replace(chunk, x=x, weights=chunk.counted, noise=noise, labels=labels)
 
 
+def _on_each_shard(function: Callable[[Rows], T], rows: Rows, results: PartitionSpec) -> T:
+    current = (
+        jax.sharding.get_abstract_mesh()
+    )  # The same devices, if their axes were made automatic.
+    mesh = rows.mesh if current.empty else current
+    split = PartitionSpec(rows.axes)
+    return jax.shard_map(function, mesh=mesh, in_specs=split, out_specs=results, check_vma=False)(
+        rows
+    )
+
+
 def fold_rows(
     summarise: Callable[[Rows, Int[Array, " c"]], T],
     rows: Rows,
@@ -137,14 +148,14 @@ def fold_rows(
         shards = lax.all_gather(total, rows.axes)
         return merge_all(lambda i: take(shards, i), lax.axis_size(rows.axes))
 
-    by_rows, replicated = PartitionSpec(rows.axes), PartitionSpec()
-    return jax.shard_map(
-        on_shard, mesh=rows.mesh, in_specs=by_rows, out_specs=replicated, check_vma=False
-    )(rows)
+    return _on_each_shard(on_shard, rows, PartitionSpec())
 
 
 def map_rows(function: Callable[[Rows], T], rows: Rows, floats_per_row: int) -> T:
     """`function(rows)`, whose results have the rows on their first axis, a chunk at a time."""
+    if rows.mesh is not None:
+        local = lambda shard: map_rows(function, replace(shard, mesh=None), floats_per_row)
+        return _on_each_shard(local, rows, PartitionSpec(rows.axes))
 
     def run(size: int) -> T:
         if size == len(rows):

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from gaussjax.core import linalg
+from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import pytree
 from gaussjax.core.rows import Rows, fold_rows
 from gaussjax.fitting.result import Status
@@ -66,7 +67,7 @@ class Census:
         }
 
 
-@jax.jit
+@compiled()
 def take_census(rows: Rows) -> Census:
     def count(chunk: Rows, _: Array) -> Census:
         x, weights = chunk.x.T, chunk.counted

@@ -1,7 +1,6 @@
 """Textbook EM, from its two halves to the whole run."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from gaussjax.core import inputs
+from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import cast, choose, pytree, static
 from gaussjax.expectation import expect, expected_log_density
 from gaussjax.fitting import implicit, loop
@@ -138,7 +138,7 @@ def run_em(
 _maximise = jax.jit(maximise)
 
 
-@jax.jit
+@compiled()
 def _e_step(mixture: Mixture, problem: Problem) -> MixtureStatistics:
     structure = problem.spec.structure
     found = expect(mixture, problem.rows, structure)
@@ -149,7 +149,7 @@ def _e_step(mixture: Mixture, problem: Problem) -> MixtureStatistics:
     return MixtureStatistics(**vars(seen), log_likelihood=log_likelihood, structure=structure)
 
 
-@jax.jit
+@compiled()
 def _em_step(mixture: Mixture, problem: Problem) -> tuple[Mixture, StepInfo]:
     structure = problem.spec.structure
     seen, log_likelihood = expect(mixture, problem.rows, structure)
@@ -189,7 +189,7 @@ def begin_from(start: Mixture, problem: Problem, stopping: loop.Stopping) -> loo
     return replace(state, n_passes=state.n_passes + 1, history=history)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@compiled(3, 4)
 def _run_em(
     start: Mixture,
     problem: Problem,

@@ -9,6 +9,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from gaussjax.core import linalg
+from gaussjax.core.devices import compiled
 from gaussjax.core.linalg import matmul
 from gaussjax.core.numerics import safe_divide, safe_sqrt
 from gaussjax.core.pytree import cast, take
@@ -83,7 +84,7 @@ def standard_errors(
     return _standard_errors(start, problem, sound)
 
 
-@jax.jit
+@compiled()
 def _standard_errors(mixture: Mixture, problem: Problem, sound: Array | bool) -> Parameters:
     zeros, unravel = ravel_pytree(origin(mixture))
     size, frozen = len(zeros), problem.spec.frozen

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gaussjax.core import inputs, linalg
+from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import choose, take
 from gaussjax.core.rows import Rows
 from gaussjax.expectation import expect, expected_log_density
@@ -91,7 +92,7 @@ class _Descent(NamedTuple):
     history: Array
 
 
-@partial(jax.jit, static_argnums=(4, 5, 6))
+@compiled(4, 5, 6)
 def _optimize(
     start: Mixture,
     problem: Problem,

@@ -13,10 +13,9 @@ from jaxtyping import Array, Int
 
 from gaussjax import structures
 from gaussjax.conjugate import MixturePrior
-from gaussjax.core import inputs
+from gaussjax.core import devices, inputs
 from gaussjax.core.pytree import cast, is_concrete, pytree
 from gaussjax.core.rows import Rows
-from gaussjax.fitting import devices
 from gaussjax.fitting.census import Census, refuse, take_census
 from gaussjax.fitting.floor import local_spread
 from gaussjax.fitting.maximisation import Frozen, Spec

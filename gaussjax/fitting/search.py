@@ -15,6 +15,7 @@ from gaussjax.fitting import loop, starts
 from gaussjax.fitting.maximisation import Spec
 from gaussjax.gaussian import Gaussian
 from gaussjax.mixture import Mixture
+from gaussjax.storage import Storage
 from gaussjax.structures import Structure
 
 _TRIAL_STEPS = 60
@@ -56,28 +57,39 @@ def widen(mixture: Mixture, which: Bool[Array, " k"], spec: Spec) -> Mixture:
     )
 
 
+def _is_near(mixture: Mixture, hosts: Bool[Array, " k"], scale: Storage) -> Bool[Array, " k"]:
+    """Which components have their mean inside another that is a host, given these covariances."""
+    distances = (scale.whitener()(mixture.means.T[None] - mixture.means[..., None]) ** 2).sum(1)
+    inside = distances < (mixture.n_features**0.5 + 3) ** 2
+    return (inside & hosts[:, None] & ~jnp.eye(len(hosts), dtype=bool)).any(0)
+
+
 def judge(
     mixture: Mixture, objective: Array, weight: Array, n_rows: Array, spec: Spec
 ) -> Candidate:
     """Scores a fit so that shrinking onto a few rows earns nothing (M9).
 
-    A component is suspect if it rests on the floor, or on too few rows for its covariance. Its rows
-    are then scored as if it had the data's typical spread. A far outlier is still better off with
-    a component of its own, and a clump inside a cluster is not.
+    A component is suspect if it has too few rows for its covariance, or rests on the floor close to
+    another. Its rows are then scored as if it had the data's typical spread. A far outlier is still
+    better off with a component of its own, and a clump inside a cluster is not.
     """
     assert spec.floor is not None
-    scale = mixture.components.scale
+    scale, used = mixture.components.scale, mixture.weights > 0
+    typical = jnp.broadcast_to(spec.floor.spread**2, mixture.means.shape)
     fewest = 0 if spec.informed else spec.structure.fewest_rows(mixture.n_features)
-    suspect = spec.floor.touches(scale, spec.structure) | (mixture.weights * n_rows < fewest - 0.01)
+    rows, floored = mixture.weights * n_rows, spec.floor.touches(scale, spec.structure)
+
     # Among many rows, a handful will line up by chance, far more thinly than any real cluster.
-    thinness = (scale.precisions * spec.floor.spread[None] ** 2).sum(-1)
-    typical = jnp.where(mixture.weights > 0, thinness, jnp.inf).min()
-    suspect |= (mixture.weights * n_rows < 4 * fewest) & (
-        thinness > jnp.maximum(_THIN, 10 * typical)
-    )
+    thinness = (scale.precisions * typical).sum(-1)
+    thin = thinness > jnp.maximum(_THIN, 10 * jnp.where(used, thinness, jnp.inf).min())
+    suspect = (rows < fewest - 0.01) | (thin & (rows < 4 * fewest))
+    suspect |= floored & _is_near(mixture, used, scale.widen(typical / 4))
     suspect = suspect if spec.active is None else suspect & spec.active
-    unearned = (widen(mixture, suspect, spec).components.scale.log_det - scale.log_det) / 2
-    score = objective - weight * (mixture.weights * unearned).sum()
+
+    # A cluster that stands apart may well be constant in some column. It is only not infinitely so.
+    widening = jnp.where(suspect, 1, jnp.where(floored, 1 / _THIN, 0)).astype(typical.dtype)
+    unearned = (scale.widen(widening[:, None] * typical).log_det - scale.log_det) / 2
+    score = objective - weight * (mixture.weights * unearned).sum(where=widening > 0)
     score -= suspect.astype(score.dtype).sum() * mixture.n_features * weight / n_rows
     return Candidate(mixture, jnp.where(jnp.isnan(score), -jnp.inf, score), suspect)
 
@@ -87,13 +99,7 @@ def is_collapsed(mixture: Mixture, spec: Spec) -> Bool[Array, ""]:
     assert spec.floor is not None
     scale, used = mixture.components.scale, mixture.weights > 0
     floored = spec.floor.touches(scale, spec.structure)
-    whiten = scale.whitener()
-
-    def inside_any(mean: Array) -> Array:
-        distances = (whiten((mean[None] - mixture.means)[..., None]) ** 2).sum((1, 2))
-        return (used & ~floored & (distances < (mixture.n_features**0.5 + 3) ** 2)).any()
-
-    return (used & floored & lax.map(inside_any, mixture.means)).any()
+    return (used & floored & _is_near(mixture, used & ~floored, scale)).any()
 
 
 def search(

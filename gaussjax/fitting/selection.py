@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from gaussjax import structures
 from gaussjax.core import extras, inputs
+from gaussjax.core.devices import compiled
 from gaussjax.core.numerics import safe_log, weighted_log
 from gaussjax.core.pytree import is_concrete, take
 from gaussjax.core.rows import Rows, fold_rows
@@ -145,7 +146,7 @@ def select(
         if criterion == "icl":
             record["icl"] = bic + 2 * float(_entropy(fit.mixture, rows))
         if criterion == "heldout":
-            record["heldout"] = -2 * float(expect(fit.mixture, held.rows, fit.mixture.structure)[1])
+            record["heldout"] = -2 * float(_log_likelihood(fit.mixture, held.rows))
         fits.append(fit)
         records.append(record)
 
@@ -161,7 +162,12 @@ def select(
     return Selection(fit, k, kind, criterion, table)
 
 
-@jax.jit
+@compiled()
+def _log_likelihood(mixture: Mixture, rows: Rows) -> Float[Array, ""]:
+    return expect(mixture, rows, mixture.structure)[1]
+
+
+@compiled()
 def _entropy(mixture: Mixture, rows: Rows) -> Float[Array, ""]:
     """−Σₙ wₙ Σ_k r_nk ln r_nk."""
     observe, floats_per_row = observer(mixture.means, mixture.components.scale, rows)

@@ -1,7 +1,6 @@
 """Maximum likelihood for one Gaussian."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from gaussjax.core import inputs
+from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import choose, take
 from gaussjax.fitting import implicit, loop
 from gaussjax.fitting.em import begin_from
@@ -61,7 +61,7 @@ def mle(
     return gaussian
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled(1)
 def _mle(problem: Problem, unbiased: bool) -> Gaussian:
     rows, spec = problem.rows, problem.spec
     sound = problem.fault(1) < 0

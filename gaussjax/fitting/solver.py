@@ -1,7 +1,6 @@
 """The compiled program behind `fit`: sample, floor, search, and EM on all the rows."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from gaussjax.core import inputs
+from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import choose, take
 from gaussjax.core.rows import Rows
 from gaussjax.fitting import implicit, loop, search, starts, subsample
@@ -78,7 +78,7 @@ def flag_collapse(state: loop.State, spec: Spec) -> loop.State:
     return replace(state, status=jnp.where(collapsed, int(Status.COLLAPSED), state.status))
 
 
-@partial(jax.jit, static_argnums=(5, 6))
+@compiled(5, 6)
 def solve(
     key: PRNGKeyArray,
     problem: Problem,

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from gaussjax.core import extras, inputs
+from gaussjax.core.devices import compiled
 from gaussjax.core.numerics import safe_divide
 from gaussjax.core.pytree import cast, choose, is_concrete
 from gaussjax.core.rows import Rows
@@ -192,7 +193,7 @@ class _Source:
 _sample = jax.jit(subsample.Reservoir.sample)
 
 
-@partial(jax.jit, static_argnums=4)
+@compiled(4)
 def _survey(total: Any, rows: Rows, key: PRNGKeyArray, number: Array, capacity: int) -> Any:
     reservoir = subsample.draw(jax.random.fold_in(key, number), rows, capacity)
     # Each block fills the slots from where the last one stopped.
@@ -201,7 +202,7 @@ def _survey(total: Any, rows: Rows, key: PRNGKeyArray, number: Array, capacity: 
     return found if total is None else (total[0].merge(found[0]), total[1].merge(found[1]))
 
 
-@partial(jax.jit, static_argnums=5)
+@compiled(5)
 def _begin(
     key: PRNGKeyArray,
     problem: Problem,
@@ -217,7 +218,7 @@ def _begin(
     return problem, begin_from(start, problem, stopping)
 
 
-@jax.jit
+@compiled()
 def _gather(mixture: Mixture, spec: Spec, total: Sums | None, rows: Rows) -> Sums:
     """Adds a block. Means are kept from the model's, or small updates would round away."""
     seen, log_likelihood = expect(mixture, rows, spec.structure)
@@ -229,7 +230,7 @@ def _gather(mixture: Mixture, spec: Spec, total: Sums | None, rows: Rows) -> Sum
     )
 
 
-@jax.jit
+@compiled()
 def _advance(state: loop.State, sums: Sums, spec: Spec, stopping: loop.Stopping) -> loop.State:
     seen = replace(sums[0], mean=sums[0].mean + state.model.means)
     return loop.advance(state, seen, sums[1], spec, stopping)
@@ -246,13 +247,13 @@ def _stepwise_pass(state: loop.State, source: _Source, problem: Problem) -> loop
     return replace(state, model=model, n_passes=state.n_passes + 1, history=history)
 
 
-@jax.jit
+@compiled()
 def _no_rows(model: Mixture, problem: Problem) -> tuple[Mixture, Statistics, Array]:
     seen, log_likelihood = expect(model, problem.rows, problem.spec.structure)
     return model, seen.scaled(jnp.zeros_like(seen.count)), jnp.zeros_like(log_likelihood)
 
 
-@jax.jit
+@compiled()
 def _step_on(total: tuple[Mixture, Statistics, Array], rows: Rows, problem: Problem) -> tuple:
     model, past, log_likelihood = total
     spec = problem.spec
@@ -267,6 +268,6 @@ def _step_on(total: tuple[Mixture, Statistics, Array], rows: Rows, problem: Prob
     return choose(updated.is_valid(), updated, model), past, log_likelihood + gained
 
 
-@jax.jit
+@compiled()
 def _report(state: loop.State, problem: Problem) -> Fit:
     return implicit.report(flag_collapse(state, problem.spec), problem)
