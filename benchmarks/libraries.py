@@ -149,7 +149,6 @@ def torchgmm(p):
 
 def pytorch(p):
     """EM as one would write it directly in PyTorch: the baseline on a GPU."""
-    import torch
     from torch.distributions import Independent, MultivariateNormal, Normal
 
     x, *start = _torch_arrays(p)

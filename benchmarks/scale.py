@@ -60,7 +60,7 @@ def many_small_fits(n_fits=10_000, steps=20):
     one, on_device = lambda x: gj.run_em(start, x, steps).log_likelihood, jax.device_put(data)
     ways = {
         "vmap": jax.jit(jax.vmap(one)),
-        "lax.map, batches of 50": jax.jit(lambda d: jax.lax.map(one, d, batch_size=50)),
+        
     }
     for way in ways.values():
         np.testing.assert_allclose(
@@ -212,11 +212,11 @@ def noise():
             found.append(model.mean)
 
         few, many = best_of(lambda f=theirs: f(1), lambda f=theirs: f(9), rounds=2)
-        means = gj.run_em(start_of(p), x, 9, noise=covariances).mixture.means
+        means = gj.run_em(start_of(p), x, 1, noise=covariances).mixture.means
         ours, peer = step_time(start_of(p), x, noise=jax.device_put(covariances)), (many - few) / 8
         rows.append({
             "N, D, K": str((n, d, k)), "gaussjax, ms": 1e3 * ours, "pygmmis, ms": 1e3 * peer,
-            "times faster": peer / ours, "difference": float(abs(means - found[-1]).max()),
+            "times faster": peer / ours, "difference": float(abs(means - found[0]).max()),
         })  # fmt: skip
     return rows
 

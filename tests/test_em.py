@@ -174,6 +174,17 @@ def test_vmap_over_starts_and_data_gives_what_a_loop_gives(x64):
     close(jax.tree.map(lambda a: a[2], batch.mixture), start())
 
 
+def test_on_one_device_a_large_vmap_runs_in_blocks_with_the_same_results(monkeypatch):
+    data = (X[None, :200] * np.linspace(0.8, 1.2, 701)[:, None, None]).astype(np.float32)
+    each = lambda: jax.vmap(lambda x: gj.run_em(start(), x, 5).mixture)
+    whole, whole_bytes = each()(data), scratch_bytes(each(), shaped(20_000, 200, 3))
+    jax.clear_caches()
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    close(each()(data), whole, 1e-4)
+    assert scratch_bytes(each(), shaped(20_000, 200, 3)) < whole_bytes / 2
+    jax.clear_caches()
+
+
 def test_a_start_may_have_another_structure(x64):
     fit = gj.run_em(start(), X, 3, covariance="diag")
     m = start()
@@ -295,4 +306,4 @@ def test_accelerators_get_large_chunks_full_precision_and_no_callback(platform):
         assert products
         assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
         assert not re.search(r"custom_call @\w*(callback|lapack)|stablehlo\.(send|outfeed)", text)
-        assert "x1000000xf32" in text
+        assert "x1000016xf32" in text

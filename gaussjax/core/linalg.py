@@ -1,7 +1,7 @@
 """Products and factorisations, safe under any `vmap` and on any device.
 
 Two batched LAPACK calls in one program can wait for each other's threads for ever. So on the CPU
-a batch is factored one matrix at a time, or in plain JAX if the matrices are small, and every
+a large batch is factored one matrix at a time, or in plain JAX if the matrices are small, and every
 derivative here is written with products alone.
 """
 
@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 Square = Float[Array, "... d d"]
@@ -19,6 +20,9 @@ Spectrum = tuple[Float[Array, "... d"], Square]
 
 # Up to this size, elimination in plain JAX beats the cost of calling LAPACK.
 _SMALL = 12
+
+# jaxlib hands a batch to its threads from 200,000 operations. This many D³ stay far below that.
+_SINGLE_THREADED = 4096
 
 # GPUs would otherwise round the factors to TF32, and TPUs to bfloat16.
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -60,12 +64,28 @@ def identity_like(a: Square) -> Square:
 def _factorise(
     native: Callable[[Array], Any], a: Array, small: Callable[[Array], Any] | None = None
 ) -> Any:
-    """Applies a function of one matrix over the leading axes of `a`."""
-    on_cpu = small if small and a.shape[-1] <= _SMALL else None
-    on_cpu = on_cpu or jax.custom_batching.sequential_vmap(native)
-    for _ in range(a.ndim - 2):
-        on_cpu, native = jax.vmap(on_cpu), jax.vmap(native)
-    return lax.platform_dependent(a, cpu=on_cpu, default=native)
+    """Applies a function of one matrix over the leading axes of `a`, and over any `vmap`."""
+
+    def over_leading_axes(function: Callable[[Array], Any], a: Array) -> Any:
+        for _ in range(a.ndim - 2):
+            function = jax.vmap(function)
+        return function(a)
+
+    @custom_vmap
+    def on_cpu(a: Array) -> Any:
+        if a.ndim == 2 or a.size * a.shape[-1] <= _SINGLE_THREADED:
+            return over_leading_axes(native, a)
+        if small and a.shape[-1] <= _SMALL:
+            return over_leading_axes(small, a)
+        results = lax.map(native, a.reshape(-1, *a.shape[-2:]))
+        return jax.tree.map(lambda r: r.reshape(a.shape[:-2] + r.shape[1:]), results)
+
+    @on_cpu.def_vmap
+    def with_one_more_axis(_size: int, _batched: list[bool], a: Array) -> tuple[Any, Any]:
+        results = on_cpu(a)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return lax.platform_dependent(a, cpu=on_cpu, default=partial(over_leading_axes, native))
 
 
 def _eliminate(step: Callable[[Array, Any], tuple[Array, Array]], a: Array) -> Array:

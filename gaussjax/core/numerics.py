@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 
 def safe_divide(numerator: Array, denominator: Array) -> Array:
@@ -34,17 +34,3 @@ def normalise(
     joint = jnp.exp(log_joint - peak[None])
     total = joint.sum(0)
     return joint * (1 / total)[None], peak + jnp.log(total)
-
-
-@jax.custom_batching.custom_vmap
-def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    """`flag`, or under `vmap` one flag that says whether any member's is set.
-
-    `lax.cond` on a batched flag runs both branches. On this one it still runs only one.
-    """
-    return flag
-
-
-@any_in_batch.def_vmap
-def _any_over_members(_size: int, _batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return any_in_batch(flags.any()), False

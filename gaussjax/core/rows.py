@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 # Bytes of scratch space for a chunk, and the most rows that it takes. A CPU wants the chunk in its
 # cache. An accelerator wants enough work in each kernel to hide the launch.
-_CPU = (4 << 20, 4096)
+_CPU = (6 << 20, 4000)
 _ACCELERATOR = (256 << 20, 1 << 20)
 _FEWEST_ROWS = 64
 
@@ -57,15 +57,17 @@ def add(a: T, b: T) -> T:
     return jax.tree.map(jnp.add, a, b)
 
 
-def _sized(run: Callable[[int], T], rows: Rows, floats_per_row: int) -> T:
+def _sized(run: Callable[[int], T], rows: Rows, floats_per_row: int, fewest: int = _FEWEST_ROWS) -> T:
     """Calls `run` with the number of rows in a chunk, on whichever device this is compiled for."""
     if rows.chunk_size is not None:
         return run(min(rows.chunk_size, len(rows)))
 
     def size(budget: int, most: int) -> int:
         fitting = budget // (floats_per_row * rows.x.dtype.itemsize)
-        n_chunks = max(1, math.ceil(len(rows) / min(max(fitting, _FEWEST_ROWS), most)))
-        return min(64 * math.ceil(len(rows) / n_chunks / 64), len(rows))
+        n_chunks = max(1, math.ceil(len(rows) / min(max(fitting, fewest), most)))
+        even = math.ceil(len(rows) / n_chunks)
+        # An odd number of cache lines, or the rows of a transposed chunk would evict each other.
+        return min(16 * (math.ceil(even / 16) | 1) if even > 128 else even, len(rows))
 
     cpu, accelerator = size(*_CPU), size(*_ACCELERATOR)
     if cpu == accelerator:
@@ -151,7 +153,7 @@ def fold_rows(
     return _on_each_shard(on_shard, rows, PartitionSpec())
 
 
-def map_rows(function: Callable[[Rows], T], rows: Rows, floats_per_row: int) -> T:
+def map_rows(function: Callable[[Rows], T], rows: Rows, floats_per_row: int, fewest: int = _FEWEST_ROWS) -> T:
     """`function(rows)`, whose results have the rows on their first axis, a chunk at a time."""
     if rows.mesh is not None:
         local = lambda shard: map_rows(function, replace(shard, mesh=None), floats_per_row)
@@ -175,4 +177,4 @@ def map_rows(function: Callable[[Rows], T], rows: Rows, floats_per_row: int) -> 
         empty = jax.tree.map(lambda s: jnp.zeros((len(rows), *s.shape[1:]), s.dtype), shapes)
         return lax.scan(write, empty, jnp.arange(math.ceil(len(rows) / size), dtype=jnp.int32))[0]
 
-    return _sized(run, rows, floats_per_row)
+    return _sized(run, rows, floats_per_row, fewest)

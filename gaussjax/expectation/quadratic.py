@@ -14,8 +14,8 @@ from gaussjax.core.rows import Rows, fold_rows
 from gaussjax.density import log_normal
 from gaussjax.expectation.centred import assign
 from gaussjax.mixture import Mixture
-from gaussjax.statistics import Moments, Statistics
-from gaussjax.storage import Factors, Independent, Storage
+from gaussjax.statistics import Moments, Scatter, Statistics
+from gaussjax.storage import Factors, Independent
 from gaussjax.structures import LowRank, Structure
 
 # Terms of size B round to about eps · B / √D in any one direction. This keeps that under 1e-4 of
@@ -33,38 +33,35 @@ def suits(mixture: Mixture, rows: Rows, structure: Structure) -> bool:
     return rows.complete and not low_rank and same_terms and shared and len(rows) > 2048
 
 
-def is_accurate(
-    centre: Float[Array, " d"], means: Float[Array, "k d"], scale: Storage
-) -> Bool[Array, " k"]:
+def is_accurate(mixture: Mixture, means: Array, variances: Array, precisions: Array) -> Bool[Array, ""]:
     """Bounds B = Σ_j Λ_jj E[(x_j − centre_j)²], the size of the terms that must cancel in Δ²."""
-    terms = (scale.precisions * ((means - centre[None]) ** 2 + scale.variances)).sum(-1)
-    return terms <= _LARGEST_TERMS * len(centre) ** 0.5
+    terms = (precisions * ((means - mixture.mean[None]) ** 2 + variances)).sum(-1)
+    return ((terms <= _LARGEST_TERMS * mixture.n_features**0.5) | (mixture.weights == 0)).all()
 
 
-def expect(mixture: Mixture, rows: Rows, dense: bool) -> tuple[Statistics, Float[Array, ""]]:
-    """The statistics and the log-likelihood."""
-    centre, scale, (k, d) = mixture.mean, mixture.components.scale, mixture.means.shape
+def expect(mixture: Mixture, precision: Scatter, rows: Rows) -> tuple[Statistics, Float[Array, ""]]:
+    """The statistics and the log-likelihood, given each Λ_k as a matrix or as its diagonal."""
+    centre, (k, d), dense = mixture.mean, mixture.means.shape, precision.ndim == 3
     offsets = mixture.means - centre[None]
     # The features are y_i y_j for these pairs, where y = (1, x − centre). They begin with y itself.
     i, j = np.triu_indices(d + 1)
     if dense:
-        whitening = scale.whitening()
-        augmented = jnp.concatenate([-linalg.matvec(whitening, offsets)[..., None], whitening], -1)
-        twice = np.where(i == j, 1, 2).astype(centre.dtype)[None]
-        distance = linalg.gram(augmented.mT)[:, i, j] * twice
+        pull = linalg.matvec(precision, offsets)
+        halves = np.where(i == j, 0.5, 1).astype(centre.dtype)[None, d + 1 :]
+        curvature = precision[:, i[d + 1 :] - 1, j[d + 1 :] - 1] * halves
     else:
-        pull = scale.precisions * offsets
-        distance = jnp.hstack(
-            [(pull * offsets).sum(-1, keepdims=True), -2 * pull, scale.precisions]
-        )
-    constant = safe_log(mixture.weights) + log_normal(d, scale.log_det, distance[:, 0])
-    constant = jnp.maximum(constant, -1e30)  # Keeps infinities out of the product.
-    coefficients = jnp.hstack([constant[:, None], -0.5 * distance[:, 1:]])
+        pull, curvature = precision * offsets, precision / 2
+    at_centre = log_normal(d, mixture.components.scale.log_det, (pull * offsets).sum(-1))
+    constant = jnp.maximum(safe_log(mixture.weights) + at_centre, -1e30)  # Finite, for the product.
+    coefficients = jnp.hstack([constant[:, None], pull, -curvature])
 
     def summarise(chunk: Rows, _: Array) -> tuple[Array, Array]:
         x = chunk.x - centre[None]
-        y = jnp.hstack([jnp.ones_like(x[:, :1]), x])
-        features = y.T[i] * y.T[j] if dense else jnp.hstack([y, x * x]).T
+        if dense:  # Transposed first, the rows of y are contiguous and their products vectorise.
+            y = jnp.vstack([jnp.ones((1, len(x)), x.dtype), x.T])
+            features = y[i] * y[j]
+        else:
+            features = jnp.hstack([jnp.ones((len(x), 1), x.dtype), x, x * x]).T
         weights, log_likelihood = assign(linalg.matmul(coefficients, features), chunk)
         return linalg.einsum("fc,kc->fk", features, weights), log_likelihood
 

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from gaussjax.core import linalg
-from gaussjax.core.numerics import any_in_batch
+from gaussjax.core.batching import any_in_batch
 from gaussjax.core.pytree import choose, sparse_jvp
 from gaussjax.core.rows import Rows
 from gaussjax.expectation import centred, quadratic
@@ -28,9 +28,11 @@ def expect(mixture: Mixture, rows: Rows, structure: Structure) -> Result:
     """The E-step: the statistics that `structure` needs, and the log-likelihood of `mixture`."""
     result, accurate = _nothing(mixture, structure), jnp.array(False)
     if quadratic.suits(mixture, rows, structure):
-        before = quadratic.is_accurate(mixture.mean, mixture.means, mixture.components.scale)
-        promising = (before | (mixture.weights == 0)).all()
-        fast = lambda: quadratic.expect(mixture, rows, structure.dense)
+        scale = mixture.components.scale
+        precision = scale.precision() if structure.dense else scale.precisions
+        diagonal = linalg.diagonal(precision) if structure.dense else precision
+        promising = quadratic.is_accurate(mixture, mixture.means, scale.variances, diagonal)
+        fast = lambda: quadratic.expect(mixture, precision, rows)
         result = lax.cond(any_in_batch(promising), fast, lambda: result)
         accurate = promising & _was_accurate(mixture, result[0])
 
@@ -65,4 +67,4 @@ def _was_accurate(mixture: Mixture, found: Statistics) -> Array:
     """The bound again, for what was found: it may be much tighter than the model was."""
     spread = found.covariance
     scale = Cholesky(linalg.cholesky(spread)) if found.dense else Diagonal(jnp.sqrt(spread))
-    return (quadratic.is_accurate(mixture.mean, found.mean, scale) | (mixture.weights == 0)).all()
+    return quadratic.is_accurate(mixture, found.mean, scale.variances, scale.precisions)

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from gaussjax.core import inputs
+from gaussjax.core.batching import in_blocks
 from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import cast, choose, pytree, static
 from gaussjax.expectation import expect, expected_log_density
@@ -202,6 +203,10 @@ def _run_em(
         return implicit.report(
             loop.unroll(state, problem.rows, problem.spec, stopping, n_steps), problem
         )
-    start, fixed, stopping = lax.stop_gradient((start, problem, stopping))
-    state = loop.run(begin_from(start, fixed, stopping), fixed.rows, fixed.spec, stopping)
+
+    def converge(start: Mixture, problem: Problem, stopping: loop.Stopping) -> loop.State:
+        return loop.run(begin_from(start, problem, stopping), problem.rows, problem.spec, stopping)
+
+    converge = in_blocks(converge, problem.floats(start.n_components))
+    state = converge(*lax.stop_gradient((start, problem, stopping)))
     return implicit.conclude(state, problem, on_unconverged)

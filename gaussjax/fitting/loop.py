@@ -148,7 +148,7 @@ def advance(
     distance = jnp.where(consecutive & (size <= last), distance, jnp.inf)
     # Real steps keep their direction. Small ones that turn back are rounding, and the limit is met.
     scale = lax.stop_gradient(model.components.scale)
-    conditioning = (model.weights * (scale.precisions * scale.variances).mean(-1)).sum()
+    conditioning = (model.weights * (scale.variances / scale.pivots**2).max(-1)).sum()
     rounding = jnp.minimum(eps * (1000 + lax.stop_gradient(conditioning)), 0.01)
     turned = consecutive & ((step * state.step).sum() <= 0) & (size <= rounding)
     distance = jnp.where(turned | (size == 0), 0, distance)

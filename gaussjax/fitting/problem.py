@@ -71,6 +71,11 @@ class Problem:
     def faults(self, k: int) -> dict[Status, Array]:
         return faults(self.census, self.spec, k, self.rows.missing)
 
+    def floats(self, k: int) -> int:
+        """About the scratch memory that a pass over one chunk takes."""
+        n, d = self.rows.x.shape
+        return 3 * k * d * (min(n, 4096) * (1 if self.rows.complete else d) + d * self.spec.structure.dense)
+
     def fault(self, k: int) -> Int[Array, ""]:
         """The status that the input earns, or −1 if it is sound."""
         return first_flagged(self.faults(k))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gaussjax.core.numerics import any_in_batch
+from gaussjax.core.batching import any_in_batch
 from gaussjax.core.pytree import choose
 from gaussjax.core.rows import Rows
 from gaussjax.fitting import loop, starts

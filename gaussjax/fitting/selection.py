@@ -127,11 +127,11 @@ def select(
     candidates = [(kind, k) for kind in kinds for k in counts]
     fits, records = [], []
     for kind, k in extras.with_progress(candidates, progress, "fits"):
-        fit, verdict = attempt(training, kind, k)
-        host, verdict = jax.device_get((fit, verdict))
+        fit, score = attempt(training, kind, k)
+        host, score = jax.device_get((fit, score))
         status = Status(int(host.status))
         # What a floor or a handful of rows adds to the likelihood must not decide the choice.
-        unearned = 2 * float(host.log_likelihood - verdict.score)
+        unearned = 2 * float(host.log_likelihood - score)
         bic = -2 * float(host.log_likelihood) + int(host.n_parameters) * float(np.log(host.n_rows))
         record = {
             "covariance": kind if isinstance(kind, str) else kind.name,

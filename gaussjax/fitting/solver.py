@@ -1,6 +1,7 @@
 """The compiled program behind `fit`: sample, floor, search, and EM on all the rows."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from gaussjax.core import inputs
+from gaussjax.core.batching import in_blocks
 from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import choose, take
 from gaussjax.core.rows import Rows
@@ -87,18 +89,26 @@ def solve(
     n_trials: Int[Array, ""] | int,
     k: int,
     on_unconverged: str,
-) -> tuple[Fit, search.Candidate]:
-    """All of `fit`, as one program. Also returns the search's own verdict on the result."""
-    fixed, init, stopping = lax.stop_gradient((problem, init, stopping))
-    rows, census = fixed.rows, fixed.census
-    size = subsample.capacity(k, rows.x.shape[1], fixed.spec.structure)
+) -> tuple[Fit, Array]:
+    """All of `fit`, as one program. Also returns the log-likelihood as `search.judge` scores it."""
+    converge = in_blocks(partial(_converge, k), problem.floats(k))
+    fixed = lax.stop_gradient((problem, init, stopping))
+    state, floor, score = converge(key, *fixed, jnp.asarray(n_trials, jnp.int32))
+    problem = replace(problem, spec=replace(problem.spec, floor=floor))
+    return implicit.conclude(state, problem, on_unconverged), score
+
+
+def _converge(
+    k: int, key: PRNGKeyArray, problem: Problem, init: Mixture | None, stopping: loop.Stopping, n_trials: Array
+) -> tuple[loop.State, Floor | None, Array]:
+    rows, census = problem.rows, problem.census
+    size = subsample.capacity(k, rows.x.shape[1], problem.spec.structure)
     sample = subsample.subsample(key, rows, size)
-    spec = with_floor(fixed.spec, sample, census)
-    if init is None:
-        sound = fixed.fault(k) < 0
-        init = find_start(key, sample, census, spec, k, jnp.asarray(n_trials, jnp.int32), sound)
-    state = begin_from(init, replace(fixed, spec=spec), stopping)
+    spec = with_floor(problem.spec, sample, census)
+    init = init or find_start(key, sample, census, spec, k, n_trials, problem.fault(k) < 0)
+    state = begin_from(init, replace(problem, spec=spec), stopping)
     state = flag_collapse(loop.run(state, rows, spec, stopping), spec)
-    verdict = search.judge(state.best, state.log_likelihood, census.weight, census.n_rows, spec)
-    problem = replace(problem, spec=replace(problem.spec, floor=spec.floor))
-    return implicit.conclude(state, problem, on_unconverged), verdict
+    score = state.log_likelihood
+    if spec.active is not None:  # Only `select`, which pads K, compares finished fits.
+        score = search.judge(state.best, score, census.weight, census.n_rows, spec).score
+    return state, spec.floor, score
