@@ -60,7 +60,6 @@ def many_small_fits(n_fits=10_000, steps=20):
     one, on_device = lambda x: gj.run_em(start, x, steps).log_likelihood, jax.device_put(data)
     ways = {
         "vmap": jax.jit(jax.vmap(one)),
-        
     }
     for way in ways.values():
         np.testing.assert_allclose(

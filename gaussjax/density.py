@@ -52,7 +52,10 @@ def observer(
 
         def exactly(chunk: Rows) -> Observation:
             x = chunk.x.T[None]
-            distance = (whiten(x - means[..., None]) ** 2).sum(1)
+            # For one wide Gaussian, transposing last lets the product read the rows in place.
+            wide = len(means) == 1 and means.shape[1] >= 16
+            residual = (chunk.x - means).T[None] if wide else x - means[..., None]
+            distance = (whiten(residual) ** 2).sum(1)
             return Observation(log_normal(means.shape[1], log_det, distance), x)
 
         return exactly, 3 * means.size

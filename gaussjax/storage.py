@@ -144,9 +144,9 @@ class Cholesky(Storage):
         With L = [[L_bb, 0], [L_ab, L_aa]], the gain is L_ab L_bb⁻¹ and L_aa is a root of the Schur
         complement. Nothing is subtracted, so it stays positive definite.
         """
-        whiten = Cholesky(self.factor[..., :b, :b]).whitener() if b else lambda d: d
-        gain = lambda d: matmul(self.factor[..., b:, :b], whiten(d))
-        return gain, Cholesky(self.factor[..., b:, b:])
+        gain = self.factor[..., b:, :b]
+        gain = matmul(gain, Cholesky(self.factor[..., :b, :b]).whitening()) if b else gain
+        return lambda d: matmul(gain, d), Cholesky(self.factor[..., b:, b:])
 
 
 class Independent(Storage):

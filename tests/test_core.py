@@ -32,11 +32,11 @@ def test_sibling_classes_run_their_own_code():
     assert (sign(Plus(1.0)), sign(Minus(1.0))) == (1, -1)
 
 
-@pytest.mark.parametrize("d", [2, 5, 20])
+@pytest.mark.parametrize("d", [2, 11, 35])
 def test_factorisations_match_numpy_and_finite_differences(d, x64):
     rng = np.random.default_rng(d)
-    matrices = np.stack([covariance(rng, d) for _ in range(2)])
-    factors, roots = np.linalg.cholesky(matrices), rng.standard_normal((2, d, d + 3))
+    matrices = np.stack([covariance(rng, d) for _ in range(4)])
+    factors, roots = np.linalg.cholesky(matrices), rng.standard_normal((4, d, d + 3))
     close(linalg.cholesky(matrices), factors)
     close(linalg.invert_lower(factors), np.linalg.inv(factors))
     close(linalg.triangularise(roots), np.linalg.cholesky(roots @ roots.mT))

@@ -21,6 +21,10 @@ Spectrum = tuple[Float[Array, "... d"], Square]
 # Up to this size, elimination in plain JAX beats the cost of calling LAPACK.
 _SMALL = 12
 
+# A triangular solve of this size wakes OpenBLAS's threads. They then spin for long enough to halve
+# the speed of the pass that follows.
+_WAKES_BLAS = 32
+
 # jaxlib hands a batch to its threads from 200,000 operations. This many D³ stay far below that.
 _SINGLE_THREADED = 4096
 
@@ -113,6 +117,15 @@ def _small_inverse(factor: Array) -> Array:
 @jax.jit
 def invert_lower(factor: Square) -> Square:
     """L⁻¹ for a lower triangular L. With it, one product whitens any number of rows."""
+    d, half = factor.shape[-1], -(-factor.shape[-1] // 2)
+    if d >= _WAKES_BLAS:  # [[A, 0], [B, C]]⁻¹ = [[A⁻¹, 0], [−C⁻¹ B A⁻¹, C⁻¹]]
+        # If D is odd the two diagonal blocks overlap by one, and so stack.
+        first, last = invert_lower(
+            jnp.stack([factor[..., :half, :half], factor[..., -half:, -half:]])
+        )
+        last = last[..., d % 2 :, d % 2 :]
+        corner = -matmul(last, matmul(factor[..., half:, :half], first))
+        return jnp.block([[first, jnp.zeros_like(corner.mT)], [corner, last]])
     return _factorise(
         lambda a: lax.linalg.triangular_solve(a, identity_like(a), left_side=True, lower=True),
         factor,
@@ -205,4 +218,4 @@ def eigh(a: Square) -> Spectrum:
 
 def resolution(n_features: int, dtype: Any) -> float:
     """The least eigenvalue of a correlation matrix that survives rounding and refactoring."""
-    return max(4 * (n_features + 2) * float(jnp.finfo(dtype).eps), 1e-13)
+    return max(8 * (n_features**0.5 + 1) * float(jnp.finfo(dtype).eps), 1e-13)

@@ -57,7 +57,9 @@ def add(a: T, b: T) -> T:
     return jax.tree.map(jnp.add, a, b)
 
 
-def _sized(run: Callable[[int], T], rows: Rows, floats_per_row: int, fewest: int = _FEWEST_ROWS) -> T:
+def _sized(
+    run: Callable[[int], T], rows: Rows, floats_per_row: int, fewest: int = _FEWEST_ROWS
+) -> T:
     """Calls `run` with the number of rows in a chunk, on whichever device this is compiled for."""
     if rows.chunk_size is not None:
         return run(min(rows.chunk_size, len(rows)))
@@ -153,7 +155,9 @@ def fold_rows(
     return _on_each_shard(on_shard, rows, PartitionSpec())
 
 
-def map_rows(function: Callable[[Rows], T], rows: Rows, floats_per_row: int, fewest: int = _FEWEST_ROWS) -> T:
+def map_rows(
+    function: Callable[[Rows], T], rows: Rows, floats_per_row: int, fewest: int = _FEWEST_ROWS
+) -> T:
     """`function(rows)`, whose results have the rows on their first axis, a chunk at a time."""
     if rows.mesh is not None:
         local = lambda shard: map_rows(function, replace(shard, mesh=None), floats_per_row)

@@ -33,7 +33,9 @@ def suits(mixture: Mixture, rows: Rows, structure: Structure) -> bool:
     return rows.complete and not low_rank and same_terms and shared and len(rows) > 2048
 
 
-def is_accurate(mixture: Mixture, means: Array, variances: Array, precisions: Array) -> Bool[Array, ""]:
+def is_accurate(
+    mixture: Mixture, means: Array, variances: Array, precisions: Array
+) -> Bool[Array, ""]:
     """Bounds B = Σ_j Λ_jj E[(x_j − centre_j)²], the size of the terms that must cancel in Δ²."""
     terms = (precisions * ((means - mixture.mean[None]) ** 2 + variances)).sum(-1)
     return ((terms <= _LARGEST_TERMS * mixture.n_features**0.5) | (mixture.weights == 0)).all()

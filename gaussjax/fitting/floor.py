@@ -90,7 +90,13 @@ class Floor:
 
     def touches(self, scale: Storage, structure: Structure) -> Bool[Array, " k"]:
         """Which covariances are, in some direction, little more than the floor."""
-        return (scale.precisions * self._least(scale.variances, structure.dense)).sum(-1) > 0.4
+        least = self._least(scale.variances, structure.dense)
+        if not structure.dense:
+            return (scale.precisions * least).max(-1) > 0.45
+        # Each eigenvalue of this is floor / variance, and ½ or more where the floor was added.
+        # Their average, each weighed by itself, follows the largest.
+        ratio = linalg.gram(scale.whitening().mT * jnp.sqrt(least)[..., None])
+        return (ratio**2).sum((-2, -1)) > 0.45 * linalg.diagonal(ratio).sum(-1)
 
     def without_flat(self) -> "Floor":
         return replace(self, flat=jnp.zeros_like(self.flat))

@@ -74,7 +74,12 @@ class Problem:
     def floats(self, k: int) -> int:
         """About the scratch memory that a pass over one chunk takes."""
         n, d = self.rows.x.shape
-        return 3 * k * d * (min(n, 4096) * (1 if self.rows.complete else d) + d * self.spec.structure.dense)
+        return (
+            3
+            * k
+            * d
+            * (min(n, 4096) * (1 if self.rows.complete else d) + d * self.spec.structure.dense)
+        )
 
     def fault(self, k: int) -> Int[Array, ""]:
         """The status that the input earns, or −1 if it is sound."""

@@ -99,11 +99,19 @@ def solve(
 
 
 def _converge(
-    k: int, key: PRNGKeyArray, problem: Problem, init: Mixture | None, stopping: loop.Stopping, n_trials: Array
+    k: int,
+    key: PRNGKeyArray,
+    problem: Problem,
+    init: Mixture | None,
+    stopping: loop.Stopping,
+    n_trials: Array,
 ) -> tuple[loop.State, Floor | None, Array]:
     rows, census = problem.rows, problem.census
     size = subsample.capacity(k, rows.x.shape[1], problem.spec.structure)
     sample = subsample.subsample(key, rows, size)
+    if len(rows) <= size and rows.mesh is None:
+        # The sample is then all the rows, and both loops share their kernels.
+        rows = sample
     spec = with_floor(problem.spec, sample, census)
     init = init or find_start(key, sample, census, spec, k, n_trials, problem.fault(k) < 0)
     state = begin_from(init, replace(problem, spec=spec), stopping)
