@@ -52,7 +52,7 @@ def optimisers():
         )
         methods = {
             "EM": lambda n, start=start, x=x: gj.run_em(start, x, n),
-            "SQUAREM": lambda n, start=start, x=x: gj.run_em(start, x, n, accelerate=True),
+            "Accelerated EM": lambda n, start=start, x=x: gj.run_em(start, x, n, accelerate=True),
             "L-BFGS": lambda n, start=start, x=x: gj.optimize(start, x, max_iter=n),
             "Adam": lambda n, start=start, x=x: gj.optimize(start, x, adam, max_iter=n),
         }

@@ -79,16 +79,22 @@ def structures():
             fit = gj.run_em(gj.m_step(seen, covariance=kind), x, 5000, 1e-6)
             assert fit.n_parameters == theirs["n_parameters"]
             row[kind] = round(float(fit.log_likelihood) - theirs["log_likelihood"], 2) + 0.0
+            if kind in ("VVV", "EEE", "VVI", "VII"):
+                by_gradient = gj.optimize(gj.m_step(seen, covariance=kind), x)
+                row[f"{kind}, L-BFGS"] = (
+                    round(float(by_gradient.log_likelihood - fit.log_likelihood), 2) + 0.0
+                )
         rows.append(row)
         jax.clear_caches()
     return rows
 
 
 def selection():
+    """K = 1 to 9, in the structure that mclust chose. More structures can only lower the BIC."""
     rows = []
     for name, known in reference("selection").items():
         x = dataset(name)
-        best = gj.select(jax.random.key(0), x, covariance="all" if x.shape[1] > 1 else ("E", "V"))
+        best = gj.select(jax.random.key(0), x, covariance=known["structure"])
         rows.append({
             "data": name,
             "mclust": f"{known['structure']}, {known['n_components']}", "mclust's BIC": known["bic"],
@@ -96,6 +102,26 @@ def selection():
             "floored": int(best.fit.floored.sum()), "least rows": float(best.fit.mixture.weights.min() * len(x)),
         })  # fmt: skip
         jax.clear_caches()
+    return rows
+
+
+def acceleration():
+    """Passes to the default tolerance, from the same start, for two clusters this far apart."""
+    start = gj.Mixture.from_covariances([0.5, 0.5], [[-0.3, 0.1], [1.2, 0]], [np.eye(2)] * 2)
+    rows = []
+    for gap in (1.0, 1.6, 2.5, 4.0, 8.0):
+        passes, gains = [], []
+        for rng in map(np.random.default_rng, range(15)):
+            x = rng.standard_normal((2000, 2)) + [gap, 0] * (rng.random((2000, 1)) < 0.4)
+            plain, fast = (gj.run_em(start, x, 30_000, None, accelerate=a) for a in (False, True))
+            passes.append([int(plain.n_iter), int(fast.n_iter)])
+            gains.append(float(fast.log_likelihood - plain.log_likelihood))
+        plain, fast = np.transpose(passes)
+        rows.append({
+            "gap": gap, "plain": np.median(plain), "accelerated": np.median(fast),
+            "least ratio": (plain / fast).min(), "ended lower": int((np.array(gains) < -0.01).sum()),
+            "ended higher": int((np.array(gains) > 0.01).sum()),
+        })  # fmt: skip
     return rows
 
 
@@ -107,5 +133,12 @@ def selection_time():
 
 
 if __name__ == "__main__":
-    sections = ["hard_inputs", "optima", "structures", "selection", "selection_time"]
+    sections = [
+        "hard_inputs",
+        "optima",
+        "structures",
+        "selection",
+        "acceleration",
+        "selection_time",
+    ]
     harness.run_sections("quality", sections, sys.argv[1:])

@@ -25,8 +25,6 @@ from sklearn.utils import check_random_state  # noqa: E402
 from sklearn.utils._param_validation import Interval, StrOptions  # noqa: E402
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data  # noqa: E402
 
-_INITS = ("weights_init", "means_init", "precisions_init")
-
 
 def from_sklearn(estimator: Any) -> Mixture:
     """The `Mixture` of a fitted `GaussianMixture`, scikit-learn's or this module's."""
@@ -186,9 +184,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     def _starts(self, x: np.ndarray, random: np.random.RandomState) -> list[Mixture | None]:
         """None for gaussjax's search, or else the starts that scikit-learn itself would make."""
-        given = {name: getattr(self, name) for name in _INITS if getattr(self, name) is not None}
-        if not given and self.init_params is None:
+        asked = (self.init_params, self.weights_init, self.means_init, self.precisions_init)
+        if all(value is None for value in asked):
             return [None]
+        precisions = None if asked[3] is None else np.asarray(asked[3], np.float64)
         x = np.where(np.isnan(x), np.nanmean(x, axis=0), x)
         variances = x.var(0)
         maker = theirs.GaussianMixture(
@@ -197,18 +196,21 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             if self.covariance_type in structures.COMMON
             else "full",  # pyright: ignore
             reg_covar=self.reg_covar or 1e-6 * float(variances.min(where=variances > 0, initial=1)),
+            max_iter=0,
             init_params=self.init_params or "kmeans",
-            **given,
+            weights_init=self.weights_init,
+            means_init=self.means_init,
+            random_state=random,
         )
         starts: list[Mixture | None] = []
         for _ in range(self.n_init or 1):
-            wide = x.astype(np.float64)
-            maker._check_parameters(wide)
-            maker._initialize_parameters(wide, random)
-            if self.precisions_init is not None:  # It then keeps only their factors.
-                matrices = maker.covariance_type in ("full", "tied")
-                invert = np.linalg.inv if matrices else np.reciprocal
-                maker.covariances_ = invert(np.asarray(self.precisions_init, np.float64))
+            maker.fit(x.astype(np.float64))
+            if precisions is not None:
+                invert = (
+                    np.linalg.inv if maker.covariance_type in ("full", "tied") else np.reciprocal
+                )
+                inputs.require_shape(precisions, "precisions_init", maker.covariances_.shape)
+                maker.covariances_ = invert(precisions)
             maker.weights_ = maker.weights_ / maker.weights_.sum()
             starts.append(from_sklearn(maker))
         return starts

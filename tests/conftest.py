@@ -11,7 +11,7 @@ os.environ["MPLBACKEND"] = "Agg"
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
-from hypothesis import HealthCheck, settings  # noqa: E402
+from hypothesis import HealthCheck, Phase, settings  # noqa: E402
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile(
@@ -19,6 +19,7 @@ settings.register_profile(
     max_examples=15,
     deadline=None,
     derandomize=True,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking would take minutes.
     database=None,
     suppress_health_check=list(HealthCheck),
 )

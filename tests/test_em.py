@@ -215,7 +215,7 @@ def slow_problem(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_slow_em_stops_near_its_limit_and_squarem_gets_there_sooner(dtype, x64):
+def test_slow_em_stops_near_its_limit_and_acceleration_gets_there_sooner(dtype, x64):
     first, x = slow_problem(dtype)
     limit = gj.run_em(first, x.astype(float), 20_000, 1e-9, accelerate=True)
     plain, fast = (gj.run_em(first, x, 20_000, None, accelerate=a) for a in (False, True))
@@ -225,7 +225,7 @@ def test_slow_em_stops_near_its_limit_and_squarem_gets_there_sooner(dtype, x64):
     assert 5 * fast.n_iter <= plain.n_iter
 
 
-def test_squarem_costs_little_on_easy_data():
+def test_acceleration_costs_little_on_easy_data():
     x, _ = blobs(0, 0.5 * CENTRES, (700, 700, 600))
     first = gj.Mixture.from_covariances(np.ones(3) / 3, 0.5 * CENTRES + 1, [np.eye(2)] * 3)
     plain, fast = (gj.run_em(first, x, 100, None, accelerate=a) for a in (False, True))
@@ -239,7 +239,6 @@ def test_squarem_costs_little_on_easy_data():
         (np.where(X == X[5, 1], np.inf, X), {}, "infinity.*column 1", "INFINITE_VALUE"),
         (X, {"sample_weight": X[:, 0]}, "negative", "INVALID_WEIGHT"),
         (X, {"sample_weight": np.arange(240.0) < 1}, "fewer than components", "TOO_FEW_ROWS"),
-        (X[:0], {}, "no rows", "TOO_FEW_ROWS"),
         (X * [1, np.nan, 1], {"missing": True}, "all NaN.*column 1", "EMPTY_COLUMN"),
         (X * [1, 1e25, 1], {}, "too large.*column 1", "OUT_OF_RANGE"),
         (X * 30 + [0, 0, 1.7e9], {}, "float32.*x64.*column 2", "LOW_PRECISION"),
@@ -260,6 +259,7 @@ def test_bad_rows_raise_outside_jit_and_set_a_status_inside(x, options, message,
     [
         (X[:, :2], {}, r"\(N, 3\)"),
         (X[None], {}, "vmap"),
+        (X[:0], {}, "no rows"),
         (X, {"sample_weight": np.ones(3)}, r"\(240,\)"),
         (X, {"weights": 1}, "Unknown keyword 'weights'"),
         (X, {"chunk_size": 0}, "at least 1"),

@@ -133,7 +133,9 @@ def test_units_change_the_fit_only_by_the_same_map(powers, shift):
         parameters(plain.mixture),
         2e-3,
     )
-    assert (np.diff(mapped.history) > -1e-6 * (abs(mapped.log_likelihood) + 900)).all()
+    # Each row's log-density rounds with the size of its terms, though those may cancel.
+    rounding = 4 * np.finfo(np.float32).eps * 900 * (np.abs(np.log(unit)).sum() + 5)
+    assert (np.diff(mapped.history) > -rounding).all()
 
 
 def test_any_container_gives_what_the_float_array_gives():

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from gaussjax.core import linalg
+from gaussjax.core.batching import in_blocks
 from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import pytree
 from gaussjax.core.rows import Rows, fold_rows
@@ -88,7 +89,9 @@ def take_census(rows: Rows) -> Census:
         )
 
     rows = jax.lax.stop_gradient(replace(rows, missing=False))
-    return fold_rows(count, rows, 4 * rows.x.shape[1], Census.merge)
+    floats = 4 * rows.x.shape[1]
+    walk = lambda rows: fold_rows(count, rows, floats, Census.merge)
+    return in_blocks(walk, floats * min(len(rows), 4096))(rows)
 
 
 def _bad_noise(noise: Array | None, seen: Bool[Array, "c d"]) -> Bool[Array, ""]:

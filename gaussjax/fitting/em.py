@@ -120,7 +120,7 @@ def run_em(
         max_iter: The most steps to take.
         tol: Stop when the limit is estimated to be this many standard deviations away. Zero takes
             exactly `max_iter` steps, and None uses the default of `fit`.
-        accelerate: Whether to jump ahead by SQUAREM. The likelihood still never falls.
+        accelerate: Whether to jump ahead of EM. The likelihood still never falls.
         criterion: "likelihood" makes `tol` a bound on one step's gain for each row instead.
         derivative: "implicit" differentiates the limit. "unrolled" differentiates the steps
             taken, and so reaches the start too; `max_iter` must then be static.

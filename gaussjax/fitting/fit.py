@@ -39,7 +39,7 @@ def fit(
         max_iter: The most passes over all the rows.
         tol: Stop when the limit is estimated to be this many standard deviations away. The default
             is 3e-4 in float32 and 1e-6 in float64.
-        accelerate: Whether to jump ahead by SQUAREM. The likelihood still never falls.
+        accelerate: Whether to jump ahead of EM. The likelihood still never falls.
         criterion: "likelihood" makes `tol` a bound on one step's gain for each row instead.
         on_unconverged: The derivative of a fit that missed its limit, "nan" or "zero".
         **options: See `Options`.

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
 from gaussjax.core import inputs
@@ -18,6 +19,7 @@ from gaussjax.core.numerics import safe_divide
 from gaussjax.core.pytree import choose, leading, pytree, static
 from gaussjax.core.rows import Rows
 from gaussjax.expectation import expect
+from gaussjax.fitting.acceleration import JUMPED, LANDED, SECOND, Jump, propose
 from gaussjax.fitting.maximisation import Spec, maximise
 from gaussjax.fitting.result import HISTORY, RUNNING, Status, first_flagged
 from gaussjax.gaussian import Gaussian
@@ -27,9 +29,6 @@ from gaussjax.statistics import Statistics
 # Fast modes hide slow ones at first, and rounding hides the rate at the end. So the steps still to
 # come are taken to be at least this many, and as many again as it took to get here.
 _LEAST_HORIZON = 20.0
-
-# Where a SQUAREM cycle stands, by what `State.model` is.
-_FRESH, _SECOND, _JUMPED, _LANDED = range(4)
 
 
 def default_tol(dtype: Any) -> float:
@@ -58,15 +57,6 @@ class Stopping:
         inputs.require(tol, lambda t: t >= 0, "tol is negative. Use 0 or more.")
         max_iter, tol = inputs.to_device(max_iter, jnp.int32), inputs.to_device(tol, dtype)
         return Stopping(max_iter, tol, accelerate and criterion == "distance", criterion)
-
-
-@pytree
-class Jump:
-    """SQUAREM's memory: the plain step that a jump replaced, and the longest jump to try."""
-
-    phase: Int[Array, ""]
-    fallback: Mixture
-    reach: Float[Array, ""]
 
 
 @pytree
@@ -100,17 +90,13 @@ def units(mixture: Mixture) -> Mixture:
     return lax.stop_gradient(Mixture(root, Gaussian(size, scale), mixture.structure))
 
 
-def _step_between(old: Mixture, new: Mixture) -> Float[Array, " p"]:
-    def one(a: Array, b: Array, unit: Array) -> Array:
-        # A mean far from zero may flip between two neighbouring floats for ever.
-        rounding = jnp.abs(b - a) <= jnp.finfo(a.dtype).eps * jnp.abs(a)
-        return jnp.where(rounding, 0, (b - a) / unit).ravel()
+def begin(
+    start: Mixture, stopping: Stopping, fault: Array | int = RUNNING, remember: bool = True
+) -> State:
+    """The state before the first pass. A fault in the input ends the loop at once.
 
-    return lax.stop_gradient(jnp.hstack(jax.tree.leaves(jax.tree.map(one, old, new, units(old)))))
-
-
-def begin(start: Mixture, stopping: Stopping, fault: Array | int = RUNNING) -> State:
-    """The state before the first pass. A fault in the input ends the loop at once."""
+    Without `remember` there is no Anderson mixing, which a short run would not repay.
+    """
     dtype = start.means.dtype
     number = lambda value: jnp.asarray(value, dtype)
     size = sum(leaf.size for leaf in jax.tree.leaves(start))
@@ -126,7 +112,7 @@ def begin(start: Mixture, stopping: Stopping, fault: Array | int = RUNNING) -> S
         n_passes=jnp.int32(0),
         status=jnp.asarray(fault, jnp.int32),
         history=jnp.zeros(HISTORY, dtype),
-        jump=Jump(jnp.int32(_FRESH), start, number(4)) if stopping.accelerate else None,
+        jump=Jump.begin(start, remember) if stopping.accelerate else None,
     )
 
 
@@ -138,12 +124,16 @@ def advance(
     eps = jnp.finfo(dtype).eps
     objective = lax.stop_gradient(log_likelihood + spec.log_prior(model))
     updated = maximise(seen, spec, model)
-    step = _step_between(model, updated)
+    theta, moved, unit = (
+        lax.stop_gradient(ravel_pytree(m)[0]) for m in (model, updated, units(model))
+    )
+    # A mean far from zero may flip between two neighbouring floats for ever.
+    step = jnp.where(jnp.abs(moved - theta) <= eps * jnp.abs(theta), 0, (moved - theta) / unit)
 
     # Steps that shrink by ρ have 1 / (1 − ρ) times their length still to go.
     size, last = jnp.linalg.norm(step), jnp.linalg.norm(state.step)
     ahead = safe_divide(last, jnp.linalg.norm(step - state.step))
-    consecutive = state.n_passes > 0 if jump is None else jump.phase == _SECOND
+    consecutive = state.n_passes > 0 if jump is None else jump.phase == SECOND
     distance = size * jnp.maximum(ahead, state.horizon)
     distance = jnp.where(consecutive & (size <= last), distance, jnp.inf)
     # Real steps keep their direction. Small ones that turn back are rounding, and the limit is met.
@@ -158,8 +148,8 @@ def advance(
     last_pass = state.n_passes >= stopping.max_iter
     if jump is not None:
         slack = 4 * eps * (jnp.abs(state.objective) + seen.count.sum())
-        on_trial = jump.phase >= _JUMPED
-        improved = (jump.phase == _LANDED) & (objective >= state.objective - slack)
+        on_trial = jump.phase >= JUMPED
+        improved = (jump.phase == LANDED) & (objective >= state.objective - slack)
         accept, failed = accept & (~on_trial | improved), failed & ~on_trial
     valid = updated.is_valid()
 
@@ -187,7 +177,11 @@ def advance(
     )
     new = replace(choose(accept, accepted, state), model=choose(valid, updated, model))
     if jump is not None:
-        new = _squarem(state, new, jump, accept, valid, ahead)
+        horizon = state.horizon + jnp.where(accept & (jump.phase == LANDED), jump.length, 0)
+        following, jump = propose(
+            jump, (state.best, model, new.model), step, unit, ahead, accept, valid
+        )
+        new = replace(new, model=following, jump=jump, horizon=horizon)
     history = record(state.history, state.n_passes, new.log_likelihood)
     return replace(
         new,
@@ -202,36 +196,6 @@ def record(history: Array, step: Array, log_likelihood: Array) -> Array:
     """Writes the value at this step, and at all that follow it."""
     later = jnp.arange(HISTORY, dtype=jnp.int32) >= step
     return lax.stop_gradient(jnp.where(later, log_likelihood, history))
-
-
-def _squarem(
-    old: State, new: State, jump: Jump, accept: Array, valid: Array, ahead: Array
-) -> State:
-    """Varadhan and Roland's extrapolation: from θ₀, θ₁ and θ₂, jump to θ₀ + 2α r + α² v.
-
-    Here r = θ₁ − θ₀, v = θ₂ − 2θ₁ + θ₀ and α = |r| / |v|. One EM step from the jump restores the
-    structure. The result is accepted only if it beats θ₁; otherwise the loop goes on from θ₂.
-    """
-    alpha = jnp.clip(ahead, 1, jump.reach)
-    leap = lambda a, b, c: a + 2 * alpha * (b - a) + alpha**2 * ((c - b) - (b - a))
-    target = jax.tree.map(leap, old.best, old.model, new.model)
-    target = replace(target, weights=target.weights / target.weights.sum())
-    wanted = (jump.phase == _SECOND) & (alpha > 1.5)
-    leaps = wanted & target.is_valid()
-    lands = (jump.phase == _JUMPED) & valid
-    retreats = ~accept & ~lands
-
-    phase = jnp.where(leaps, _JUMPED, jnp.where(lands, _LANDED, jnp.where(accept, _SECOND, _FRESH)))
-    reach = jnp.where(leaps & (alpha == jump.reach), 4 * jump.reach, jump.reach)
-    reach = jnp.where(retreats, reach / 8, jnp.where(wanted & ~leaps, alpha / 2, reach))
-    return replace(
-        new,
-        model=choose(leaps, target, choose(retreats, jump.fallback, new.model)),
-        horizon=old.horizon + jnp.where(leaps, 2 * alpha, 0),
-        jump=Jump(
-            phase.astype(jnp.int32), choose(leaps, new.model, jump.fallback), reach.clip(2, 1e4)
-        ),
-    )
 
 
 def iterate(state: State, rows: Rows, spec: Spec, stopping: Stopping) -> State:

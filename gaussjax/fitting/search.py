@@ -132,7 +132,7 @@ def search(
             return (t < n_trials) & ((run.n_passes < 6) | (hope > bar))
 
         bar = best.score - 3 * weight / n_rows
-        run = loop.begin(starts.from_partition(labels, sample, spec, k), stopping)
+        run = loop.begin(starts.from_partition(labels, sample, spec, k), stopping, remember=False)
         run = loop.run(run, sample, spec, stopping, promising)
         new = judge(run.best, run.objective, weight, n_rows, spec)
         first = t == 0
