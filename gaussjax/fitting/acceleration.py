@@ -21,6 +21,9 @@ FRESH, SECOND, JUMPED, LANDED = range(4)
 
 _MEMORY = 8
 
+# A jump risks two passes, and an easy fit is over in about this many. So none is tried sooner.
+_PLAIN_PASSES = 10
+
 
 @pytree
 class Jump:
@@ -60,6 +63,7 @@ def propose(
     ahead: Array,
     accept: Array,
     valid: Array,
+    n_passes: Array,
 ) -> tuple[Mixture, Jump]:
     """The model to pass next.
 
@@ -71,6 +75,7 @@ def propose(
         ahead: |r| / |v|, where r = θ₁ − θ₀ and v = θ₂ − 2θ₁ + θ₀.
         accept: Whether θ₁ was accepted.
         valid: Whether θ₂ is a valid model.
+        n_passes: Those made so far.
     """
     (a, unravel), (b, _), (c, _) = map(ravel_pytree, models)
     alpha = jnp.clip(ahead, 1, jump.reach)
@@ -89,7 +94,7 @@ def propose(
     target = unravel(target)
     target = replace(target, weights=target.weights / target.weights.sum())
 
-    wanted = (jump.phase == SECOND) & (length > 3)
+    wanted = (jump.phase == SECOND) & (length > 3) & ((n_passes >= _PLAIN_PASSES) | (past is None))
     leaps = wanted & target.is_valid()
     lands = (jump.phase == JUMPED) & valid
     retreats = ~accept & ~lands

@@ -179,7 +179,7 @@ def advance(
     if jump is not None:
         horizon = state.horizon + jnp.where(accept & (jump.phase == LANDED), jump.length, 0)
         following, jump = propose(
-            jump, (state.best, model, new.model), step, unit, ahead, accept, valid
+            jump, (state.best, model, new.model), step, unit, ahead, accept, valid, state.n_passes
         )
         new = replace(new, model=following, jump=jump, horizon=horizon)
     history = record(state.history, state.n_passes, new.log_likelihood)
