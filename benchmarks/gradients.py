@@ -34,15 +34,15 @@ def counting(optimizer, counter):
 
 def optimisers():
     """Passes and time until the log-likelihood is within 0.01 of EM's limit, from k-means."""
-    photo = datasets.load_sample_image("china.jpg").reshape(-1, 3)[::8]
+    photo = datasets.load_sample_image("china.jpg").reshape(-1, 3)[::32]
     data = {
         "iris": (datasets.load_iris().data, 3),
         "wine": (datasets.load_wine().data, 3),
         "breast cancer": (datasets.load_breast_cancer().data[:, :10], 2),
         "pixel colours": (photo + np.random.default_rng(0).random(photo.shape), 4),
     }
-    jax.config.update("jax_enable_x64", True)  # float32 cannot resolve 0.01 in 34,160 rows.
-    rows, adam = [], optax.adam(0.03)
+    jax.config.update("jax_enable_x64", True)  # float32 cannot resolve 0.01 in 8,540 rows.
+    rows, adam, lbfgs = [], optax.adam(0.03), optax.lbfgs(memory_size=20)
     for name, (x, k) in data.items():
         labels = KMeans(k, random_state=0).fit_predict(x / x.std(0))
         parts = [gj.mle(x, sample_weight=labels == j) for j in range(k)]
@@ -53,7 +53,7 @@ def optimisers():
         methods = {
             "EM": lambda n, start=start, x=x: gj.run_em(start, x, n),
             "Accelerated EM": lambda n, start=start, x=x: gj.run_em(start, x, n, accelerate=True),
-            "L-BFGS": lambda n, start=start, x=x: gj.optimize(start, x, max_iter=n),
+            "L-BFGS": lambda n, start=start, x=x: gj.optimize(start, x, lbfgs, max_iter=n),
             "Adam": lambda n, start=start, x=x: gj.optimize(start, x, adam, max_iter=n),
         }
         goal, row = (
@@ -75,7 +75,7 @@ def optimisers():
                     gj.optimize,
                     start,
                     x,
-                    counting(optax.lbfgs(memory_size=20), passes),
+                    counting(lbfgs, passes),
                     max_iter=high - 1,
                 )()
             (time,) = best_of(awaited(run, high), least_seconds=0.3)

@@ -48,7 +48,8 @@ def scratch_megabytes(function, *arguments):
 
 def isolated(module, function, *arguments, timeout=None):
     """`benchmarks.<module>.<function>(*arguments)` in a process of its own, or why it failed."""
-    call = f"import json, benchmarks.{module} as m; print('=', json.dumps(m.{function}(*{arguments!r})))"
+    call = f"import json, benchmarks.{module} as m; result = m.{function}(*{arguments!r})"
+    call += "; print('=', json.dumps(result))"
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     try:
         done = subprocess.run(

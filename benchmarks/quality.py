@@ -95,12 +95,17 @@ def selection():
     for name, known in reference("selection").items():
         x = dataset(name)
         best = gj.select(jax.random.key(0), x, covariance=known["structure"])
-        rows.append({
-            "data": name,
-            "mclust": f"{known['structure']}, {known['n_components']}", "mclust's BIC": known["bic"],
-            "gaussjax": f"{best.covariance}, {best.n_components}", "BIC": float(best.fit.bic),
-            "floored": int(best.fit.floored.sum()), "least rows": float(best.fit.mixture.weights.min() * len(x)),
-        })  # fmt: skip
+        rows.append(
+            {
+                "data": name,
+                "mclust": f"{known['structure']}, {known['n_components']}",
+                "mclust's BIC": known["bic"],
+                "gaussjax": f"{best.covariance}, {best.n_components}",
+                "BIC": float(best.fit.bic),
+                "floored": int(best.fit.floored.sum()),
+                "least rows": float(best.fit.mixture.weights.min() * len(x)),
+            }
+        )
         jax.clear_caches()
     return rows
 
@@ -117,11 +122,16 @@ def acceleration():
             passes.append([int(plain.n_iter), int(fast.n_iter)])
             gains.append(float(fast.log_likelihood - plain.log_likelihood))
         plain, fast = np.transpose(passes)
-        rows.append({
-            "gap": gap, "plain": np.median(plain), "accelerated": np.median(fast),
-            "least ratio": (plain / fast).min(), "ended lower": int((np.array(gains) < -0.01).sum()),
-            "ended higher": int((np.array(gains) > 0.01).sum()),
-        })  # fmt: skip
+        rows.append(
+            {
+                "gap": gap,
+                "plain": np.median(plain),
+                "accelerated": np.median(fast),
+                "least ratio": (plain / fast).min(),
+                "ended lower": int((np.array(gains) < -0.01).sum()),
+                "ended higher": int((np.array(gains) > 0.01).sum()),
+            }
+        )
     return rows
 
 

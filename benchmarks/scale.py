@@ -58,21 +58,11 @@ def many_small_fits(n_fits=10_000, steps=20):
     )
     warnings.simplefilter("ignore")
     one, on_device = lambda x: gj.run_em(start, x, steps).log_likelihood, jax.device_put(data)
-    ways = {
-        "vmap": jax.jit(jax.vmap(one)),
-    }
-    for way in ways.values():
-        np.testing.assert_allclose(
-            way(on_device)[0], 400 * theirs.fit(data[0]).score(data[0]), 1e-4
-        )
-    loop, *times = best_of(
-        lambda: [theirs.fit(x) for x in data[:300]], *(awaited(w, on_device) for w in ways.values())
-    )
+    ours = awaited(jax.jit(jax.vmap(one)), on_device)
+    np.testing.assert_allclose(ours()[0], 400 * theirs.fit(data[0]).score(data[0]), 1e-4)
+    loop, time = best_of(lambda: [theirs.fit(x) for x in data[:300]], ours)
     loop *= n_fits / 300
-    return [
-        {"way": name, "s": t, "scikit-learn, s": loop, "times faster": loop / t}
-        for name, t in zip(ways, times, strict=True)
-    ]
+    return [{"s": time, "scikit-learn, s": loop, "times faster": loop / time}]
 
 
 def ragged_fits(n_fits=5000):
@@ -84,24 +74,25 @@ def ragged_fits(n_fits=5000):
     weights = np.arange(4000) < rng.integers(200, 4001, (n_fits, 1))
     one = lambda a: gj.fit(a[0], a[1], 4, sample_weight=a[2])
     arguments = (jax.random.split(KEY, n_fits), data, weights)
-    program = jax.jit(lambda a: jax.lax.map(one, a, batch_size=4)).lower(arguments).compile()
+    program = jax.jit(jax.vmap(one)).lower(arguments).compile()
     fits = []
     time = seconds(lambda: fits.append(awaited(program, arguments)()))
-    return [{
-        "s": time,
-        "converged": int(fits[0].converged.sum()),
-        "data, MB": data.nbytes / 1e6,
-        "peak, MB": peak_megabytes(),
-        "scratch, MB": program.memory_analysis().temp_size_in_bytes / 1e6,
-        "scratch under one vmap, MB": scratch_megabytes(jax.vmap(one), arguments),
-    }]  # fmt: skip
+    return [
+        {
+            "s": time,
+            "converged": int(fits[0].converged.sum()),
+            "data, MB": data.nbytes / 1e6,
+            "peak, MB": peak_megabytes(),
+            "scratch, MB": program.memory_analysis().temp_size_in_bytes / 1e6,
+        }
+    ]
 
 
 def default_cost():
-    """The default search beside one start, and beside plain EM from a k-means start."""
+    """The default search beside a single k-means start."""
     rows = []
-    for shape in [(200_000, 8, 4), (524_288, 2, 8), (131_072, 16, 16)]:
-        x, k = jax.device_put(make_problem(*shape, "full", 3 / (shape[1] / 2) ** 0.5).x), shape[2]
+    for shape in [(200_000, 8, 4), (1_000_000, 2, 4), (131_072, 16, 16)]:
+        x, k = jax.device_put(make_problem(*shape, "full").x), shape[2]
         jobs = [awaited(gj.fit, KEY, x, k, **options) for options in ({}, {"n_init": 1})]
         for job in jobs:
             job()
@@ -213,10 +204,15 @@ def noise():
         few, many = best_of(lambda f=theirs: f(1), lambda f=theirs: f(9), rounds=2)
         means = gj.run_em(start_of(p), x, 1, noise=covariances).mixture.means
         ours, peer = step_time(start_of(p), x, noise=jax.device_put(covariances)), (many - few) / 8
-        rows.append({
-            "N, D, K": str((n, d, k)), "gaussjax, ms": 1e3 * ours, "pygmmis, ms": 1e3 * peer,
-            "times faster": peer / ours, "difference": float(abs(means - found[0]).max()),
-        })  # fmt: skip
+        rows.append(
+            {
+                "N, D, K": str((n, d, k)),
+                "gaussjax, ms": 1e3 * ours,
+                "pygmmis, ms": 1e3 * peer,
+                "times faster": peer / ours,
+                "difference": float(abs(means - found[0]).max()),
+            }
+        )
     return rows
 
 

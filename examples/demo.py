@@ -69,9 +69,7 @@ def main():
     train, held_out = patches(np.s_[:512], 100_000), patches(np.s_[512:], 10_000)
     fit, took = timed(lambda x: gj.fit(key, x, N_COMPONENTS, max_iter=N_STEPS), train)
     status = gj.Status(int(fit.status)).name
-    print(
-        f"{len(train):,} patches, {N_COMPONENTS} full covariances, {fit.n_iter} steps ({status}): {took}"
-    )
+    print(f"{len(train):,} patches, K = {N_COMPONENTS}, {fit.n_iter} steps ({status}): {took}")
     scores = [model.log_prob(held_out).mean() for model in (fit.mixture, gj.mle(train))]
     print(
         "Held-out log-likelihood: {:.1f} nats a patch, against {:.1f} for one Gaussian".format(

@@ -190,7 +190,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         precisions = None if asked[3] is None else np.asarray(asked[3], np.float64)
         x = np.where(np.isnan(x), np.nanmean(x, axis=0), x)
         variances = x.var(0)
-        maker = theirs.GaussianMixture(
+        maker: Any = theirs.GaussianMixture(
             self.n_components,
             covariance_type=self.covariance_type
             if self.covariance_type in structures.COMMON

@@ -67,7 +67,7 @@ def constrain(raw: Unconstrained) -> Gaussian | Mixture:
 
 def origin(start: Mixture) -> Unconstrained:
     """The zeros that `nearby` maps to `start`."""
-    raw = start.structure.zeros(*start.means.shape, start.means.dtype)
+    raw = start.structure.zeros(start.n_components, start.n_features, start.means.dtype)
     zeros = jnp.zeros_like
     return Unconstrained(zeros(start.weights), zeros(start.means), raw, start.structure)
 

@@ -54,7 +54,7 @@ def test_gradients_and_queries_pass_through_shards():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_batch_of_data_sets_shards(kind):
-    data, mesh = sharded(X.reshape(8, -1, 3), kind)
+    data, _ = sharded(X.reshape(8, -1, 3), kind)
     each = jax.jit(jax.vmap(JOBS["run_em"]))
     fits = each(data)
     close(fits.mixture, each(X.reshape(8, -1, 3)).mixture, 1e-4)

@@ -236,7 +236,7 @@ def test_acceleration_costs_little_on_easy_data():
 @pytest.mark.parametrize(
     ("x", "options", "message", "status"),
     [
-        (np.where(X == X[5, 1], np.inf, X), {}, "infinity.*column 1", "INFINITE_VALUE"),
+        (np.where(X[5, 1] == X, np.inf, X), {}, "infinity.*column 1", "INFINITE_VALUE"),
         (X, {"sample_weight": X[:, 0]}, "negative", "INVALID_WEIGHT"),
         (X, {"sample_weight": np.arange(240.0) < 1}, "fewer than components", "TOO_FEW_ROWS"),
         (X * [1, np.nan, 1], {"missing": True}, "all NaN.*column 1", "EMPTY_COLUMN"),

@@ -168,10 +168,10 @@ def test_any_container_gives_what_the_float_array_gives():
 
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
 def test_the_column_at_fault_is_named(frame):
-    with pytest.raises(TypeError, match="text.*'species'"):
+    with pytest.raises(TypeError, match=r"text.*'species'"):
         gj.fit(KEY, frame({"size": [1.0, 2, 3], "species": ["a", "b", "c"]}), 1)
     for seconds in (1.7e9 + 20 * X[:, 0], 1.7e9 + 20 * NOISE + 86_400 * GROUPS, 1.7e9 + NOISE):
-        with pytest.raises(ValueError, match="float32.*jax_enable_x64.*'when'"):
+        with pytest.raises(ValueError, match=r"float32.*jax_enable_x64.*'when'"):
             gj.fit(KEY, frame({"size": NOISE, "when": seconds}), 3)
 
 

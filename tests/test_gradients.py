@@ -38,23 +38,49 @@ def algebra(g, x):
     channel = gj.LinearGaussian(x[:2], x[2, :2], g.marginal([0, 2]))
     canonical = g.to_canonical()
     prior = gj.NormalInverseWishart.from_scale(g.mean, 2.0, 5.0, g.covariance)
-    return flat([
-        g.log_prob(gaps, missing=True), g.mahalanobis(x), g.whiten(x), g.sample(KEY, 2), g.entropy(),
-        g.second_moment(), g.affine(x[:2]), g.condition([1], x[0, :1]), canonical.marginal([2]),
-        canonical.condition([0], x[0, :1]).to_gaussian(), g.condition_on_mask(np.array([False, True, False]), x[0]).free,
-        gj.kl_divergence(g, other), gj.product(other, g), channel.joint(g), channel.marginal(g),
-        channel.posterior(g, x[3, :2]), gj.mean_posterior(g, g.covariance, x), prior.log_evidence(x),
-        prior.predictive().log_prob(x), gj.mahalanobis_radius(jax.nn.sigmoid(x[0]), 3),
-    ])  # fmt: skip
+    return flat(
+        [
+            g.log_prob(gaps, missing=True),
+            g.mahalanobis(x),
+            g.whiten(x),
+            g.sample(KEY, 2),
+            g.entropy(),
+            g.second_moment(),
+            g.affine(x[:2]),
+            g.condition([1], x[0, :1]),
+            canonical.marginal([2]),
+            canonical.condition([0], x[0, :1]).to_gaussian(),
+            g.condition_on_mask(np.array([False, True, False]), x[0]).free,
+            gj.kl_divergence(g, other),
+            gj.product(other, g),
+            channel.joint(g),
+            channel.marginal(g),
+            channel.posterior(g, x[3, :2]),
+            gj.mean_posterior(g, g.covariance, x),
+            prior.log_evidence(x),
+            prior.predictive().log_prob(x),
+            gj.mahalanobis_radius(jax.nn.sigmoid(x[0]), 3),
+        ]
+    )
 
 
 def mixing(m, x):
     seen = gj.e_step(m, x, sample_weight=x[:, 0] ** 2, chunk_size=8)
-    return flat([
-        m.log_prob(x, chunk_size=8), m.responsibilities(x), m.regress([1], x[:, :1]), m.covariance,
-        m.condition([0], x[0, :1]), m.impute(x.at[0, 0].set(jnp.nan)), gj.expected_log_joint(m, seen),
-        gj.m_step(seen, m), gj.constrain(gj.unconstrain(m)), gj.mle(x), m.expectation(KEY, jnp.sin, 4),
-    ])  # fmt: skip
+    return flat(
+        [
+            m.log_prob(x, chunk_size=8),
+            m.responsibilities(x),
+            m.regress([1], x[:, :1]),
+            m.covariance,
+            m.condition([0], x[0, :1]),
+            m.impute(x.at[0, 0].set(jnp.nan)),
+            gj.expected_log_joint(m, seen),
+            gj.m_step(seen, m),
+            gj.constrain(gj.unconstrain(m)),
+            gj.mle(x),
+            m.expectation(KEY, jnp.sin, 4),
+        ]
+    )
 
 
 @pytest.mark.parametrize("job", [algebra, mixing])
@@ -84,11 +110,20 @@ def test_gradients_stay_finite_at_awkward_points():
         m = gj.Mixture.from_covariances(pi, means, covariances)
         g, junk = m.component(0), x.at[2].set(jnp.nan)
         seen = gj.e_step(m, junk, sample_weight=weights)
-        return flat([
-            m.log_prob(x), m.responsibilities(x), g.mahalanobis(x), g.principal_axes()[0], seen,
-            gj.expected_log_joint(m, seen), m.condition([0], x[0, :1]), gj.unconstrain(m), m.sample(KEY, 5),
-            gj.em_step(m, junk[1:], sample_weight=weights[1:])[0],
-        ]).sum()  # fmt: skip
+        return flat(
+            [
+                m.log_prob(x),
+                m.responsibilities(x),
+                g.mahalanobis(x),
+                g.principal_axes()[0],
+                seen,
+                gj.expected_log_joint(m, seen),
+                m.condition([0], x[0, :1]),
+                gj.unconstrain(m),
+                m.sample(KEY, 5),
+                gj.em_step(m, junk[1:], sample_weight=weights[1:])[0],
+            ]
+        ).sum()
 
     at = (
         jnp.array([0.5, 0.5, 0]),
@@ -172,12 +207,14 @@ def test_lbfgs_reaches_ems_optimum_on_raw_columns(covariance):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", ["faithful", "thyroid", "crabs"])
-def test_lbfgs_reaches_mclusts_optimum(name):
+@pytest.mark.parametrize(
+    ("name", "kind"), [("thyroid", "VVV"), ("diabetes", "VVI"), ("crabs", "EEE")]
+)
+def test_lbfgs_reaches_mclusts_optimum(name, kind):
     known, x = reference("em")[name], dataset(name)
-    fit = gj.optimize(from_labels(x, np.array(known["start_labels"])), x)
+    fit = gj.optimize(from_labels(x, np.array(known["start_labels"]), kind), x)
     assert fit.converged
-    assert fit.log_likelihood > known["structures"]["VVV"]["log_likelihood"] - 0.01
+    assert fit.log_likelihood > known["structures"][kind]["log_likelihood"] - 0.01
 
 
 def test_optimize_takes_any_optimiser_minibatches_and_a_gaussian():

@@ -1,10 +1,11 @@
 import itertools
+import shutil
 
 import numpy as np
 import pytest
 
 import gaussjax as gj
-from tests.helpers import CENTRES, KEY, blobs, close
+from tests.helpers import CENTRES, KEY, ROOT, blobs, close
 
 X, GROUPS = blobs(0, 0.35 * CENTRES, (9000, 6000, 5000))
 X = X[np.argsort(GROUPS)].astype(np.float32)  # Sorted by cluster, the worst order for a stream.
@@ -74,6 +75,13 @@ def test_an_interrupted_fit_resumes_to_the_same_result(tmp_path):
         gj.fit_stream(KEY, batches(), 3, checkpoint=path, **SMALL)
 
 
+def test_a_version_1_checkpoint_still_resumes(tmp_path):
+    path = shutil.copy(ROOT / "tests" / "fixtures" / "v1" / "checkpoint.npz", tmp_path)
+    fit = gj.fit_stream(KEY, batches(), 3, checkpoint=path, max_iter=0, **SMALL)
+    assert fit.n_iter == 3  # The steps that the file had already taken.
+    close(fit.mixture, gj.fit_stream(KEY, batches(), 3, max_iter=3, **SMALL).mixture, 1e-2)
+
+
 def test_fit_streams_a_memory_map_and_keeps_its_private_changes(tmp_path):
     np.save(tmp_path / "x.npy", np.tile(X, (60, 1)))
     x = np.load(tmp_path / "x.npy", mmap_mode="c")
@@ -95,3 +103,5 @@ def test_a_stream_that_cannot_be_trusted_is_refused():
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             gj.fit_stream(KEY, stream, 3, **SMALL)
+    with pytest.raises(TypeError, match="Unknown keyword 'covariance_type'"):
+        gj.fit_stream(KEY, batches(), 3, covariance_type="diag")

@@ -70,7 +70,7 @@ def m_step(
 
     `previous` supplies frozen values and empty components, and starts any inner iteration.
     """
-    if extra := sorted(set(options) - (set(Options.__annotations__) - set(ROW_OPTIONS))):
+    if extra := sorted(set(options) & set(ROW_OPTIONS)):
         raise TypeError(f"m_step takes no {extra[0]}=. What concerns the rows goes to e_step.")
     inputs.require_shape(statistics.mean, "The mean of these statistics", ("K", "D"))
     gathered_for = getattr(statistics, "structure", None) or (
@@ -163,7 +163,7 @@ def _em_step(mixture: Mixture, problem: Problem) -> tuple[Mixture, StepInfo]:
     status = jnp.where((status < 0) & ~updated.is_valid(), int(Status.COLLAPSED), status)
     kept = replace(mixture, structure=structure)
     if not _same_layout(kept, updated):
-        unit = structure.unit(*mixture.means.shape, mixture.means.dtype)
+        unit = structure.unit(mixture.n_components, mixture.n_features, mixture.means.dtype)
         kept = replace(kept, components=replace(kept.components, scale=unit))
     statistics = MixtureStatistics(**vars(seen), log_likelihood=log_likelihood, structure=structure)
     info = StepInfo(log_likelihood, statistics, jnp.where(status < 0, int(Status.MAX_ITER), status))
@@ -179,7 +179,9 @@ def begin_from(start: Mixture, problem: Problem, stopping: loop.Stopping) -> loo
     """The loop's first state. A start in another storage takes its first step outside the loop."""
     spec: Spec = problem.spec
     fault = problem.fault(start.n_components)
-    wanted = jax.eval_shape(lambda: spec.structure.unit(*start.means.shape, start.means.dtype))
+    wanted = jax.eval_shape(
+        lambda: spec.structure.unit(start.n_components, start.n_features, start.means.dtype)
+    )
     if _same_layout(start.components.scale, wanted):
         return loop.begin(replace(start, structure=spec.structure), stopping, fault)
     start, info = _em_step(start, problem)

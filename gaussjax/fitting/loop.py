@@ -200,7 +200,8 @@ def record(history: Array, step: Array, log_likelihood: Array) -> Array:
 
 def iterate(state: State, rows: Rows, spec: Spec, stopping: Stopping) -> State:
     """One pass, and its consequences."""
-    return advance(state, *expect(state.model, rows, spec.structure), spec, stopping)
+    seen, log_likelihood = expect(state.model, rows, spec.structure)
+    return advance(state, seen, log_likelihood, spec, stopping)
 
 
 def run(

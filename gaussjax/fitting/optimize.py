@@ -1,20 +1,20 @@
 """The same likelihood as EM's, maximised by any optax optimiser."""
 
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gaussjax.core import inputs, linalg
+from gaussjax.core import inputs
 from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import choose, take
 from gaussjax.core.rows import Rows
 from gaussjax.expectation import expect, expected_log_density
 from gaussjax.fitting import implicit, loop
+from gaussjax.fitting.descent import Objective, descend
 from gaussjax.fitting.em import begin_from
 from gaussjax.fitting.problem import Options, Problem, pose
 from gaussjax.fitting.result import Fit, Status, first_flagged
@@ -27,7 +27,13 @@ if TYPE_CHECKING:
 
 # The loss is counted down from this, whatever the units, since line searches use relative slack.
 _FIRST_LOSS = 10.0
-_PATIENCE = 20
+
+# EM's steps are natural-gradient steps. A few of them first keep L-BFGS, whose own early steps are
+# long and blind, from leaving the start's basin, and make the whitening fit the data.
+_FIRST_EM_STEPS = 5
+
+# A variance that has shrunk this many times, and has not settled, is on its way to zero (M9).
+_COLLAPSE = 1e5
 
 
 def optimize(
@@ -50,7 +56,8 @@ def optimize(
     Args:
         model: The start. A Gaussian comes back as `fit.gaussian`.
         x: The rows, (N, D).
-        optimizer: The default is L-BFGS, or with `batch_size`, Adam at a rate that decays to zero.
+        optimizer: The default is L-BFGS after five EM steps, or with `batch_size`, Adam at a rate
+            that decays to zero.
         key: Draws the minibatches.
         batch_size: The rows in a minibatch. All `max_iter` steps are then taken.
         max_iter: The most steps to take.
@@ -81,17 +88,6 @@ def likelihood(mixture: Mixture, rows: Rows) -> Float[Array, ""]:
     return log_likelihood + (q - lax.stop_gradient(q))
 
 
-class _Descent(NamedTuple):
-    raw: Any  # An `Unconstrained`.
-    memory: Any  # The optimiser's.
-    best: Unconstrained
-    least_loss: Array
-    slope: Array  # The norm of the gradient at `best`.
-    idle: Array  # Steps since the loss or the slope last fell.
-    n_steps: Array
-    history: Array
-
-
 @compiled(4, 5, 6)
 def _optimize(
     start: Mixture,
@@ -102,27 +98,19 @@ def _optimize(
     batch_size: int | None,
     on_unconverged: str,
 ) -> Fit:
-    import optax  # Slow to import, and only this function needs it.
-
     start, fixed, stopping = lax.stop_gradient((start, problem, stopping))
     rows, spec, weight = fixed.rows, fixed.spec, jnp.maximum(fixed.census.weight, 1e-30)
     state = begin_from(start, fixed, stopping)
-    if start.structure != spec.structure:  # One EM step brings it into the structure.
-        state = choose(state.running, loop.iterate(state, rows, spec, stopping), state)
+    # One EM step also brings a start into the structure.
+    least = int(start.structure != spec.structure)
+    if most := max(least, _FIRST_EM_STEPS * (optimizer is None and batch_size is None)):
+        n_first = stopping.max_iter.clip(least, most)
+        state = loop.run(state, rows, spec, stopping, lambda state: state.n_passes < n_first)
     start, dtype = state.model, rows.x.dtype
 
     def model(raw: Unconstrained) -> Mixture:
         moved = nearby(start, raw)
         return moved if spec.frozen is None else spec.frozen.hold(moved)
-
-    baseline = likelihood(start, rows) + spec.log_prior(start)
-
-    def loss(raw: Unconstrained, rows: Rows = rows) -> Array:
-        mixture = model(raw)
-        value = (
-            _FIRST_LOSS - (likelihood(mixture, rows) + spec.log_prior(mixture) - baseline) / weight
-        )
-        return jnp.where(jnp.isnan(value), jnp.inf, value)
 
     def minibatch(step: Array) -> Rows:
         assert key is not None
@@ -131,77 +119,48 @@ def _optimize(
         batch = replace(take(rows, picks), mesh=None, axes=())
         return replace(batch, weights=batch.counted * (len(rows) / batch_size))
 
-    if optimizer is None:
-        progress = lambda step: step.astype(dtype) / stopping.max_iter.astype(dtype)
-        rate = lambda step: 0.02 * (1 + jnp.cos(jnp.pi * progress(step)))
-        optimizer = optax.adam(rate) if batch_size else optax.lbfgs(memory_size=20)
-    solver = optax.with_extra_args_support(optimizer)
-    norm = lambda gradient: optax.tree.norm(gradient) / start.n_features**0.5
+    baseline = likelihood(start, rows) + spec.log_prior(start)
 
-    def step(now: _Descent) -> _Descent:
-        value_fn = loss if batch_size is None else partial(loss, rows=minibatch(now.n_steps))
-        cached = all(optax.tree.get(now.memory, name) is not None for name in ("value", "grad"))
-        if cached and batch_size is None:  # A line search has been here already.
-            value, gradient = optax.value_and_grad_from_state(loss)(now.raw, state=now.memory)
-        else:
-            value, gradient = jax.value_and_grad(value_fn)(now.raw)
-        with jax.default_matmul_precision("highest"):
-            updates, memory = solver.update(
-                gradient, now.memory, now.raw, value=value, grad=gradient, value_fn=value_fn
-            )
-        value, slope = jnp.asarray(value, dtype), norm(gradient)
-        # Near the top the loss is flat to rounding, and only the slope still tells points apart.
-        level = value <= now.least_loss + 16 * jnp.finfo(dtype).eps * (
-            _FIRST_LOSS + abs(baseline) / weight
+    def loss(raw: Unconstrained, step: Array | None = None) -> Array:
+        mixture = model(raw)
+        total = likelihood(mixture, rows if step is None else minibatch(step)) + spec.log_prior(
+            mixture
         )
-        better = (value < now.least_loss) | (level & (slope < now.slope))
-        better = jnp.isfinite(slope) if batch_size else better & jnp.isfinite(slope)
-        reached = baseline + (_FIRST_LOSS - value) * weight - spec.log_prior(model(now.raw))
-        return _Descent(
-            raw=optax.apply_updates(now.raw, updates),  # pyright: ignore[reportArgumentType]
-            memory=memory,
-            best=choose(better, now.raw, now.best),
-            least_loss=jnp.minimum(value, now.least_loss),
-            slope=jnp.where(better, slope, now.slope),
-            idle=jnp.where(better | (not cached) & jnp.isfinite(value), 0, now.idle + 1),
-            n_steps=now.n_steps + 1,
-            history=loop.record(now.history, now.n_steps, reached),
-        )
+        return jnp.where(jnp.isnan(total), jnp.inf, _FIRST_LOSS - (total - baseline) / weight)
 
-    def going(now: _Descent) -> Array:
-        flat = (now.slope <= stopping.tol) & (batch_size is None)
-        return sound & ~flat & (now.idle < _PATIENCE) & (now.n_steps <= stopping.max_iter)
+    def reached(raw: Unconstrained, value: Array) -> Array:
+        return baseline + (_FIRST_LOSS - value) * weight - spec.log_prior(model(raw))
 
+    rounding = 16 * jnp.finfo(dtype).eps * (_FIRST_LOSS + abs(baseline) / weight)
+    objective = Objective(loss, batch_size is not None, rounding, reached)
     sound = (state.status < int(Status.TOO_FEW_ROWS)) & jnp.isfinite(baseline)
-    zeros: Any = origin(start)
-    infinity, zero = jnp.asarray(jnp.inf, dtype), jnp.int32(0)
-    first = _Descent(
-        zeros, solver.init(zeros), zeros, infinity, infinity, zero, zero, state.history
-    )  # pyright: ignore
-    end = lax.while_loop(going, step, first)
+    root_d = start.n_features**0.5  # `tol` is for each column.
+    end = descend(
+        objective,
+        origin(start),
+        optimizer,
+        replace(stopping, tol=stopping.tol * root_d),
+        state,
+        sound,
+    )
 
-    mixture = choose(sound, model(end.best), start)
-    slope = norm(jax.grad(loss)(end.best)) if batch_size else end.slope
-    stalled = end.idle >= _PATIENCE
-    shrunk = (mixture.components.scale.precisions * start.components.variance).max() / (
-        start.components.scale.precisions * start.components.variance
-    ).max()
+    mixture, slope = choose(sound, model(end.best), start), end.slope / root_d
+    tightness = lambda m: (m.components.scale.precisions * start.components.variance).max()
     ending = {
         Status.INVALID_START: ~sound,
-        Status.CONVERGED: (slope <= stopping.tol) | (stalled & (slope <= 30 * stopping.tol)),
-        Status.COLLAPSED: shrunk * linalg.resolution(start.n_features, jnp.float32) > 1,
-        Status.STALLED: stalled,
+        Status.CONVERGED: slope <= jnp.where(end.stalled, 30, 1) * stopping.tol,
+        Status.COLLAPSED: tightness(mixture) > _COLLAPSE * tightness(start),
+        Status.STALLED: end.stalled,
         Status.MAX_ITER: jnp.array(True),
     }
+    at_fault = state.status >= int(Status.TOO_FEW_ROWS)
     state = replace(
         state,
         best=mixture,
         log_likelihood=jnp.where(sound, likelihood(mixture, rows), jnp.nan),
         distance=slope * 10,
         n_passes=end.n_steps,
-        status=jnp.where(
-            state.status >= int(Status.TOO_FEW_ROWS), state.status, first_flagged(ending)
-        ),
+        status=jnp.where(at_fault, state.status, first_flagged(ending)),
         history=end.history,
     )
     return implicit.conclude(state, problem, on_unconverged)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, TypedDict, overload
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +92,12 @@ def faults(census: Census, spec: Spec, k: int, missing: bool) -> dict[Status, Ar
     return census.faults(used, fewest, missing)
 
 
+@overload
+def pose(
+    x: Any, start: Mixture, options: Options, *, whole: bool = True
+) -> tuple[Problem, Mixture]: ...
+@overload
+def pose(x: Any, start: int, options: Options, *, whole: bool = True) -> tuple[Problem, None]: ...
 def pose(
     x: Any, start: Mixture | int, options: Options, *, whole: bool = True
 ) -> tuple[Problem, Mixture | None]:
@@ -132,10 +138,6 @@ def column_names(x: Any) -> list | None:
 
 def pack(x: Any, start: Mixture | int, options: Options) -> tuple[Rows, Spec, Mixture | None]:
     """Converts the arguments and checks their shapes."""
-    if unknown := sorted(set(options) - set(Options.__annotations__)):
-        raise TypeError(
-            f"Unknown keyword {unknown[0]!r}. Use {', '.join(Options.__annotations__)}."
-        )
     if not isinstance(start, Mixture | int | np.integer):
         raise TypeError(f"Expected a Mixture to start from, not {type(start).__name__}.")
     model = start if isinstance(start, Mixture) else None
@@ -226,6 +228,10 @@ def _require_room(x: np.ndarray, weights: Any, names: list | None) -> None:
 
 def pack_spec(k: int, d: int, dtype: Any, start: Mixture | None, options: Options) -> Spec:
     """What the options ask of a model with K components in D dimensions."""
+    if unknown := sorted(set(options) - set(Options.__annotations__)):
+        raise TypeError(
+            f"Unknown keyword {unknown[0]!r}. Use {', '.join(Options.__annotations__)}."
+        )
     covariance = options.get("covariance") or (start.structure if start else "full")
     structure = structures.resolve(covariance)
     if structure.dense:

@@ -194,7 +194,7 @@ _sample = jax.jit(subsample.Reservoir.sample)
 
 
 @compiled(4)
-def _survey(total: Any, rows: Rows, key: PRNGKeyArray, number: Array, capacity: int) -> Any:
+def _survey(total: Any, rows: Rows, key: PRNGKeyArray, number: Any, capacity: int) -> Any:
     reservoir = subsample.draw(jax.random.fold_in(key, number), rows, capacity)
     # Each block fills the slots from where the last one stopped.
     offset = (number % capacity) * (len(rows) % capacity) % capacity
@@ -208,7 +208,7 @@ def _begin(
     problem: Problem,
     init: Mixture | None,
     stopping: loop.Stopping,
-    n_trials: Array,
+    n_trials: Any,
     k: int,
 ) -> tuple[Problem, loop.State]:
     """`problem` holds the sample for its rows, and the census of the whole stream."""
