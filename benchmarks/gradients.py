@@ -112,7 +112,7 @@ def log_prob_memory():
 def through_a_fit():
     """The gradient of 100 steps' result with respect to the data."""
     rows = []
-    for shape in [(2000, 2, 3), (20_000, 8, 4), (20_000, 32, 8)]:
+    for shape in [(20_000, 8, 4), (20_000, 32, 8)]:
         m, x = problem(*shape, separation=3.0 / shape[1] ** 0.5)
 
         def scanned(x, m=m):

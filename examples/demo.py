@@ -11,7 +11,7 @@ from sklearn.feature_extraction.image import extract_patches_2d
 
 import gaussjax as gj
 
-N_COMPONENTS, N_STEPS, N_RESAMPLES = 12, 40, 1000
+N_COMPONENTS, N_STEPS, N_RESAMPLES = 12, 25, 1000
 
 
 def patches(columns, n_each):

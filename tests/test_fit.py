@@ -3,6 +3,7 @@
 import importlib.util
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -12,6 +13,9 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_iris
 
 import gaussjax as gj
+from gaussjax.fitting import search
+from gaussjax.fitting.floor import Floor
+from gaussjax.fitting.maximisation import Spec
 from tests.helpers import (
     CENTRES,
     KEY,
@@ -209,6 +213,18 @@ def test_the_subsample_finds_rare_far_rows_among_many():
     )
     for seed in range(3):
         assert_recovers(gj.fit(jax.random.key(seed), x, 5), x[groups < 4], groups[groups < 4])
+
+
+def test_a_component_that_collapsed_in_the_sample_restarts_unless_it_is_far():
+    means = [[0.0, 0], [10, 2], [1, 1], [500, 500]]
+    found = gj.Mixture.from_variances(
+        [0.6, 0.38, 0.01, 0.01], means, [[1.0] * 2] * 2 + [[1e-10] * 2] * 2
+    )
+    spec = Spec(found.structure, floor=Floor(jnp.ones(2), jnp.zeros(2)))
+    start = search.release(search.judge(found, 0.0, 200.0, 200.0, spec), spec, movable=True)
+    assert start.weights[2] == start.weights[0]
+    close(start.component(0).mahalanobis(start.means[2]), 0.5, 1e-6)
+    close((start.means[3], start.components.variance), (means[3], np.ones((4, 2))), 1e-6)
 
 
 def test_iris_reaches_its_known_optimum_from_every_seed():

@@ -28,7 +28,7 @@ from tests.helpers import (
 X, GROUPS = overlapping()
 # With one strong factor in each cluster, low rank has a maximum away from zero noise too.
 NORMALS = np.random.default_rng(2).standard_normal((len(X), 4))
-GAPS = 4 * GROUPS[:, None] * np.array([1, 0, -1]) + 1.2 * NORMALS[:, :1] + NORMALS[:, 1:]
+GAPS = 2.2 * GROUPS[:, None] + NORMALS[:, :1] * [1.2, -1.2, 1.2] + NORMALS[:, 1:]
 GAPS[np.random.default_rng(0).random(X.shape) < 0.15] = np.nan
 NOISE = np.random.default_rng(1).uniform(0, 0.2, X.shape)
 LABELS = np.where(np.arange(len(X)) % 7 == 0, GROUPS, -1)

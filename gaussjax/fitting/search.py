@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from gaussjax.core.batching import any_in_batch
-from gaussjax.core.pytree import choose
+from gaussjax.core.pytree import choose, take
 from gaussjax.core.rows import Rows
 from gaussjax.fitting import loop, starts
 from gaussjax.fitting.maximisation import Spec
@@ -47,14 +47,30 @@ def blank(k: int, d: int, dtype: Any, structure: Structure) -> Mixture:
     return Mixture(jnp.full(k, 1 / k, dtype), components, structure)
 
 
-def widen(mixture: Mixture, which: Bool[Array, " k"], spec: Spec) -> Mixture:
-    """Gives these components the typical spread of the data, on top of their own."""
+def release(found: Candidate, spec: Spec, movable: bool) -> Mixture:
+    """Readies a sample's winner for all the rows, among which its suspects have more to grow into.
+
+    A suspect is widened by the typical spread. If it has collapsed close to a sound component, it
+    would only collapse again, and so starts afresh as a twin of one of the heaviest.
+    """
     assert spec.floor is not None
-    scale = mixture.components.scale
-    extra = jnp.broadcast_to(spec.floor.spread**2, mixture.means.shape)
-    return replace(
-        mixture, components=Gaussian(mixture.means, choose(which, scale.widen(extra), scale))
+    mixture, _, suspect = found
+    scale, sound = mixture.components.scale, (mixture.weights > 0) & ~suspect
+    wide = scale.widen(jnp.broadcast_to(spec.floor.spread**2, mixture.means.shape))
+    widened = replace(mixture, components=Gaussian(mixture.means, choose(suspect, wide, scale)))
+    if not movable:
+        return widened
+    restart = suspect & spec.floor.touches(scale, spec.structure) & _is_near(mixture, sound, wide)
+    turn, n_hosts = jnp.cumsum(restart) - 1, jnp.maximum(sound.sum(), 1)
+    twins = take(mixture, jnp.argsort(jnp.where(sound, -mixture.weights, 0))[turn % n_hosts])
+    # Half a deviation apart, and further for a host's second twin, so that EM can tell them apart.
+    apart = (1 + turn // n_hosts).astype(mixture.weights.dtype) / (2 * scale.n_normals**0.5)
+    normals = jnp.broadcast_to(apart[:, None, None], (len(apart), scale.n_normals, 1))
+    means = twins.means + twins.components.scale.colour(normals)[..., 0]
+    start = choose(
+        restart, replace(twins, components=replace(twins.components, mean=means)), widened
     )
+    return replace(start, weights=start.weights / start.weights.sum())
 
 
 def _is_near(mixture: Mixture, hosts: Bool[Array, " k"], scale: Storage) -> Bool[Array, " k"]:

@@ -125,9 +125,12 @@ def select(
         return solve(key, replace(problem, spec=spec), None, stopping, n_trials, width, "nan")
 
     candidates = [(kind, k) for kind in kinds for k in counts]
-    fits, records = [], []
+    results, records = [], []
     for kind, k in extras.with_progress(candidates, progress, "fits"):
-        fit, score = attempt(training, kind, k)
+        # Unless a bar must be truthful, these fits run on while the next structure compiles.
+        result = attempt(training, kind, k)
+        results.append(jax.block_until_ready(result) if progress else result)
+    for (kind, k), (fit, score) in zip(candidates, results, strict=True):
         host, score = jax.device_get((fit, score))
         status = Status(int(host.status))
         # What a floor or a handful of rows adds to the likelihood must not decide the choice.
@@ -147,7 +150,6 @@ def select(
             record["icl"] = bic + 2 * float(_entropy(fit.mixture, rows))
         if criterion == "heldout":
             record["heldout"] = -2 * float(_log_likelihood(fit.mixture, held.rows))
-        fits.append(fit)
         records.append(record)
 
     usable = [i for i, r in enumerate(records) if Status[r["status"]] < Status.TOO_FEW_ROWS]
@@ -156,7 +158,7 @@ def select(
     rank = lambda i: (not records[i]["sound"], records[i][criterion] + records[i]["unearned"])
     winner = min(usable, key=rank)
     kind, k = candidates[winner]
-    fit = attempt(whole, kind, k)[0] if criterion == "heldout" else fits[winner]
+    fit = attempt(whole, kind, k)[0] if criterion == "heldout" else results[winner][0]
     fit = replace(fit, mixture=take(fit.mixture, slice(k)), floored=fit.floored[:k])
     table = {name: [record[name] for record in records] for name in records[0]}
     return Selection(fit, k, kind, criterion, table)

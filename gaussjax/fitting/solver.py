@@ -64,10 +64,11 @@ def find_start(
     if k == 1:
         start = starts.from_partition(jnp.zeros(len(sample), jnp.int32), sample, spec, k)
         return choose(sound & start.is_valid(), start, search.blank(k, d, dtype, spec.structure))
-    start, _, suspect = search.search(key, sample, spec, k, n_trials)
-    # What shrank onto a few rows of a sample may have more to grow into among all of them.
-    start = search.widen(start, suspect & (census.n_rows > n_sampled), spec)
-    per_component = spec.prior is not None or sample.labels is not None
+    found = search.search(key, sample, spec, k, n_trials)
+    start, per_component = found.mixture, spec.prior is not None or sample.labels is not None
+    if len(sample) >= subsample.capacity(k, d, spec.structure):
+        released = search.release(found, spec, movable=not per_component)
+        start = choose(census.n_rows > n_sampled, released, start)
     if not per_component:  # An order that does not depend on the path of the search.
         first_varying = (census.high > census.low).argmax()
         place = jnp.where(start.weights > 0, start.means[:, first_varying], jnp.inf)
