@@ -90,11 +90,11 @@ def structures():
 
 
 def selection():
-    """K = 1 to 9, in the structure that mclust chose. More structures can only lower the BIC."""
+    """K = 1 to 9 in all 14 structures, as mclust searches by default."""
     rows = []
     for name, known in reference("selection").items():
         x = dataset(name)
-        best = gj.select(jax.random.key(0), x, covariance=known["structure"])
+        best = gj.select(jax.random.key(0), x, covariance="all" if x.shape[1] > 1 else ["E", "V"])
         rows.append(
             {
                 "data": name,
@@ -102,6 +102,7 @@ def selection():
                 "mclust's BIC": known["bic"],
                 "gaussjax": f"{best.covariance}, {best.n_components}",
                 "BIC": float(best.fit.bic),
+                "status": gj.Status(int(best.fit.status)).name,
                 "floored": int(best.fit.floored.sum()),
                 "least rows": float(best.fit.mixture.weights.min() * len(x)),
             }

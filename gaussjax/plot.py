@@ -8,7 +8,7 @@ import numpy as np
 from gaussjax.core import extras, inputs
 from gaussjax.fitting.problem import column_names
 from gaussjax.fitting.result import Fit
-from gaussjax.fitting.selection import Selection
+from gaussjax.fitting.selection import Selection, rank
 from gaussjax.gaussian import Gaussian
 from gaussjax.geometry import mahalanobis_radius
 from gaussjax.mixture import Mixture
@@ -178,7 +178,7 @@ def selection(result: Selection, ax: Any = None) -> Any:
             table["n_components"][rows], values[rows], "o-" if number < 10 else "s--", label=kind
         )
     if np.isfinite(values).any():
-        best = np.nanargmin(values)
+        best = rank(result.table, result.criterion)[0]
         ax.plot(table["n_components"][best], values[best], "ko", markersize=14, fillstyle="none")
     ax.set(xlabel="components", ylabel=f"{result.criterion} (lower is better)")
     ax.xaxis.get_major_locator().set_params(integer=True)

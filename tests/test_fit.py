@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_iris
 
 import gaussjax as gj
-from gaussjax.fitting import search
+from gaussjax.fitting import collapse
 from gaussjax.fitting.floor import Floor
 from gaussjax.fitting.maximisation import Spec
 from tests.helpers import (
@@ -221,10 +221,36 @@ def test_a_component_that_collapsed_in_the_sample_restarts_unless_it_is_far():
         [0.6, 0.38, 0.01, 0.01], means, [[1.0] * 2] * 2 + [[1e-10] * 2] * 2
     )
     spec = Spec(found.structure, floor=Floor(jnp.ones(2), jnp.zeros(2)))
-    start = search.release(search.judge(found, 0.0, 200.0, 200.0, spec), spec, movable=True)
+    start = collapse.release(collapse.judge(found, 0.0, 200.0, 200.0, spec), spec, movable=True)
     assert start.weights[2] == start.weights[0]
     close(start.component(0).mahalanobis(start.means[2]), 0.5, 1e-6)
     close((start.means[3], start.components.variance), (means[3], np.ones((4, 2))), 1e-6)
+
+
+@pytest.mark.parametrize("flaw", ["empty", "two empty", "collapsed"])
+def test_a_lost_component_of_the_users_start_is_restarted(flaw):
+    x, groups = np.vstack([X, np.tile(X[0], (5, 1))]), np.r_[GROUPS, [GROUPS[0]] * 5]
+    means, variances = {
+        "empty": ([[0, 0], [6, 6], [1e3, 1e3]], [1, 20, 1]),
+        "two empty": ([[-1e3, 0], [4, 4], [1e3, 1e3]], [1, 20, 1]),
+        "collapsed": ([[0, 0], [6, 6], X[0]], [1, 20, 1e-6]),
+    }[flaw]
+    start = gj.Mixture.from_covariances(
+        np.ones(3) / 3, means, np.eye(2) * np.c_[variances][:, None]
+    )
+    fit = fit_padded(x, 3, init=start)
+    assert fit.converged
+    assert_recovers(fit, x, groups)
+    # With no steps left for a restart, the loss is reported.
+    assert fit_padded(x, 3, init=start, max_iter=2).status == gj.Status.COLLAPSED
+
+
+def test_a_single_start_that_collapses_is_restarted():
+    x = np.vstack([X3, np.tile([2.0, 2, 0], (25, 1))])
+    fits = [fit_padded(x, 4, seed, n_init=1) for seed in range(8)]
+    restarted = [fit for fit in fits if np.diff(fit.history).min() < -10]
+    assert restarted
+    assert not any(fit.floored.any() for fit in restarted)
 
 
 def test_iris_reaches_its_known_optimum_from_every_seed():

@@ -41,6 +41,14 @@ def test_a_floored_component_buys_no_better_bic():
     assert (best.n_components, best.fit.floored.any()) == (3, False)
 
 
+def test_the_summary_leads_with_the_winner_and_more_components_than_rows_score_nothing():
+    weights = np.arange(len(X)) < 7
+    best = gj.select(KEY, X, covariance="full", criterion="icl", sample_weight=weights)
+    assert np.isnan(best.table["icl"]).tolist() == [False] * 7 + [True] * 2
+    assert np.nanargmin(best.table["icl"]) + 1 != best.n_components
+    assert repr(best).splitlines()[1].startswith(f"  full, K = {best.n_components}:")
+
+
 def test_select_says_why_it_cannot_be_traced():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: gj.select(KEY, x))(X)

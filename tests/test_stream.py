@@ -8,7 +8,8 @@ import gaussjax as gj
 from tests.helpers import CENTRES, KEY, ROOT, blobs, close
 
 X, GROUPS = blobs(0, 0.35 * CENTRES, (9000, 6000, 5000))
-X = X[np.argsort(GROUPS)].astype(np.float32)  # Sorted by cluster, the worst order for a stream.
+# Sorted by cluster, the worst order for a stream.
+X = X[np.argsort(GROUPS, stable=True)].astype(np.float32)
 CUTS = [0, 1, 700, 700, 9000, 15_001, len(X)]
 SMALL = {"block_size": 1024}
 
@@ -51,6 +52,14 @@ def test_stepwise_em_is_within_a_hundredth_of_a_nat_after_one_pass(own_start):
     assert fit.n_iter == 1
     close(fit.log_likelihood, fit.mixture.log_prob(X).sum(), 1e-5)
     assert (gj.run_em(start(), X, 500).log_likelihood - fit.log_likelihood) / len(X) < 0.01
+
+
+def test_an_empty_component_is_restarted_in_a_stream():
+    m = start()
+    far = gj.Mixture.from_covariances(m.weights, m.means.at[2].add(1e3), m.covariances)
+    top = float(gj.run_em(m, X, 500).log_likelihood)
+    fit = gj.fit_stream(KEY, batches(), 3, init=far, **SMALL)
+    assert fit.log_likelihood == pytest.approx(top, abs=0.1)
 
 
 def test_an_interrupted_fit_resumes_to_the_same_result(tmp_path):

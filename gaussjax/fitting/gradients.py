@@ -87,11 +87,10 @@ def standard_errors(
 @compiled()
 def _standard_errors(mixture: Mixture, problem: Problem, sound: Array | bool) -> Parameters:
     zeros, unravel = ravel_pytree(origin(mixture))
-    size, frozen = len(zeros), problem.spec.frozen
+    size = len(zeros)
 
     def model(raw: Array) -> Mixture:
-        moved = nearby(mixture, unravel(raw))
-        return moved if frozen is None else frozen.hold(moved)
+        return problem.spec.hold(nearby(mixture, unravel(raw)))
 
     def exact(raw: Array) -> Array:
         moved = model(raw)

@@ -72,6 +72,7 @@ class State:
     distance: Float[Array, ""]  # Estimated, to the limit.
     horizon: Float[Array, ""]
     n_passes: Int[Array, ""]
+    restarts: Int[Array, ""]  # Those still allowed, should a component be lost.
     status: Int[Array, ""]
     history: Float[Array, " 128"]
     jump: Jump | None
@@ -110,6 +111,7 @@ def begin(
         distance=number(jnp.inf),
         horizon=number(_LEAST_HORIZON),
         n_passes=jnp.int32(0),
+        restarts=jnp.int32(0),
         status=jnp.asarray(fault, jnp.int32),
         history=jnp.zeros(HISTORY, dtype),
         jump=Jump.begin(start, remember) if stopping.accelerate else None,

@@ -55,6 +55,15 @@ class Spec:
         """The prior on the means and covariances, if there is one."""
         return None if self.prior is None else self.prior.components
 
+    @property
+    def anchored(self) -> bool:
+        """Whether each component has a prior or frozen values, and so must keep its place."""
+        return self.prior is not None or self.frozen is not None
+
+    def hold(self, mixture: Mixture) -> Mixture:
+        """Puts any frozen values back."""
+        return mixture if self.frozen is None else self.frozen.hold(mixture)
+
     def log_prior(self, mixture: Mixture) -> Float[Array, ""] | float:
         return 0.0 if self.prior is None else self.prior.log_kernel(mixture, self.active)
 
@@ -98,8 +107,7 @@ def maximise(seen: Statistics, spec: Spec, previous: Mixture | None = None) -> M
     weights = safe_divide(mass, mass.sum())
     if previous is not None:
         weights = jnp.where(mass.sum() > 0, weights, previous.weights)
-    mixture = Mixture(weights, Gaussian(sample.mean, scale), spec.structure)
-    return mixture if spec.frozen is None else spec.frozen.hold(mixture)
+    return spec.hold(Mixture(weights, Gaussian(sample.mean, scale), spec.structure))
 
 
 def _fill_empty(

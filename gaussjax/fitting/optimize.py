@@ -109,8 +109,7 @@ def _optimize(
     start, dtype = state.model, rows.x.dtype
 
     def model(raw: Unconstrained) -> Mixture:
-        moved = nearby(start, raw)
-        return moved if spec.frozen is None else spec.frozen.hold(moved)
+        return spec.hold(nearby(start, raw))
 
     def minibatch(step: Array) -> Rows:
         assert key is not None

@@ -44,8 +44,8 @@ class Status(enum.IntEnum):
 _MESSAGES = {
     Status.CONVERGED: "The estimated distance to the limit is under tol.",
     Status.MAX_ITER: "The steps ran out before convergence. Raise max_iter.",
-    Status.COLLAPSED: "A component shrank onto too few distinct rows. Use fewer components, a "
-    "simpler covariance or a prior, and fit in place of run_em.",
+    Status.COLLAPSED: "A component emptied, or shrank onto too few distinct rows. Use fewer "
+    "components, a simpler covariance or a prior, and fit in place of run_em.",
     Status.STALLED: "The optimiser found no better point. Continue with run_em, or in float64.",
     Status.TOO_FEW_ROWS: "There are no rows of positive weight, or fewer than components. Pass "
     "more rows, or ask for fewer components.",

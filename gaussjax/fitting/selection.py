@@ -48,12 +48,21 @@ class Selection:
     table: dict[str, list]
 
     def __repr__(self) -> str:
-        columns = (
-            self.table[name] for name in (self.criterion, "covariance", "n_components", "sound")
-        )
-        ranked = sorted(zip(*columns, strict=True), key=lambda row: (not row[3], row[0]))
-        lines = [f"  {kind}, K = {k}: {value:.2f}" for value, kind, k, _ in ranked[:5]]
-        return "\n".join([f"Best of {len(ranked)} candidates, by {self.criterion}:", *lines])
+        table, order = self.table, rank(self.table, self.criterion)
+        lines = [
+            f"  {table['covariance'][i]}, K = {table['n_components'][i]}: "
+            f"{table[self.criterion][i]:.2f}"
+            + f" + {table['unearned'][i]:.2f} unearned"
+            * (table["unearned"][i] > 0)
+            for i in order[:5]
+        ]
+        return "\n".join([f"Best of {len(order)} candidates, by {self.criterion}:", *lines])
+
+
+def rank(table: dict[str, list], criterion: str) -> list[int]:
+    """The rows of a table, best first. Sound fits come before all others, and NaN comes last."""
+    values = np.add(table[criterion], table["unearned"])
+    return np.lexsort((values, np.logical_not(table["sound"]))).tolist()
 
 
 def select(
@@ -125,43 +134,45 @@ def select(
         return solve(key, replace(problem, spec=spec), None, stopping, n_trials, width, "nan")
 
     candidates = [(kind, k) for kind in kinds for k in counts]
-    results, records = [], []
+    results = []
     for kind, k in extras.with_progress(candidates, progress, "fits"):
         # Unless a bar must be truthful, these fits run on while the next structure compiles.
         result = attempt(training, kind, k)
         results.append(jax.block_until_ready(result) if progress else result)
-    for (kind, k), (fit, score) in zip(candidates, results, strict=True):
-        host, score = jax.device_get((fit, score))
-        status = Status(int(host.status))
-        # What a floor or a handful of rows adds to the likelihood must not decide the choice.
-        unearned = 2 * float(host.log_likelihood - score)
-        bic = -2 * float(host.log_likelihood) + int(host.n_parameters) * float(np.log(host.n_rows))
-        record = {
-            "covariance": kind if isinstance(kind, str) else kind.name,
-            "n_components": k,
-            "log_likelihood": float(host.log_likelihood),
-            "n_parameters": int(host.n_parameters),
-            "bic": bic,
-            "unearned": 0.0 if criterion == "heldout" else unearned,
-            "sound": status <= Status.MAX_ITER,
-            "status": status.name,
-        }
-        if criterion == "icl":
-            record["icl"] = bic + 2 * float(_entropy(fit.mixture, rows))
-        if criterion == "heldout":
-            record["heldout"] = -2 * float(_log_likelihood(fit.mixture, held.rows))
-        records.append(record)
-
-    usable = [i for i, r in enumerate(records) if Status[r["status"]] < Status.TOO_FEW_ROWS]
-    if not usable:
-        raise ValueError(Status[records[0]["status"]].message)
-    rank = lambda i: (not records[i]["sound"], records[i][criterion] + records[i]["unearned"])
-    winner = min(usable, key=rank)
+    records = [
+        {"covariance": kind if isinstance(kind, str) else kind.name, "n_components": k}
+        | _record(*result, criterion, held.rows)
+        for (kind, k), result in zip(candidates, results, strict=True)
+    ]
+    table = {name: [record[name] for record in records] for name in records[0]}
+    winner = rank(table, criterion)[0]
+    if (status := Status[table["status"][winner]]) >= Status.TOO_FEW_ROWS:
+        raise ValueError(status.message)
     kind, k = candidates[winner]
     fit = attempt(whole, kind, k)[0] if criterion == "heldout" else results[winner][0]
     fit = replace(fit, mixture=take(fit.mixture, slice(k)), floored=fit.floored[:k])
-    table = {name: [record[name] for record in records] for name in records[0]}
     return Selection(fit, k, kind, criterion, table)
+
+
+def _record(fit: Fit, score: Array, criterion: str, rows: Rows) -> dict[str, Any]:
+    """A candidate's entries in the table. Where its input was at fault, the scores are NaN."""
+    status, log_likelihood = Status(int(fit.status)), float(fit.log_likelihood)
+    record = {
+        "log_likelihood": log_likelihood,
+        "n_parameters": int(fit.n_parameters),
+        "bic": float(fit.bic),
+        # What a floor or a handful of rows adds to the likelihood must not decide the choice.
+        "unearned": 0.0 if criterion == "heldout" else 2 * (log_likelihood - float(score)),
+        "sound": status <= Status.MAX_ITER,
+        "status": status.name,
+    }
+    if status >= Status.TOO_FEW_ROWS:
+        record[criterion] = np.nan
+    elif criterion == "icl":
+        record["icl"] = record["bic"] + 2 * float(_entropy(fit.mixture, rows))
+    elif criterion == "heldout":
+        record["heldout"] = -2 * float(_log_likelihood(fit.mixture, rows))
+    return record
 
 
 @compiled()

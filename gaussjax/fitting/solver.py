@@ -14,13 +14,13 @@ from gaussjax.core.batching import in_blocks
 from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import choose, take
 from gaussjax.core.rows import Rows
-from gaussjax.fitting import implicit, loop, search, starts, subsample
+from gaussjax.fitting import collapse, implicit, loop, search, starts, subsample
 from gaussjax.fitting.census import Census
 from gaussjax.fitting.em import begin_from
 from gaussjax.fitting.floor import Floor
 from gaussjax.fitting.maximisation import Spec
 from gaussjax.fitting.problem import Problem
-from gaussjax.fitting.result import Fit, Status
+from gaussjax.fitting.result import Fit
 from gaussjax.mixture import Mixture
 
 
@@ -36,7 +36,7 @@ def check_request(key: Any, n_components: Any, n_init: Any, init: Any) -> tuple[
     return k, 0 if n_init is None else inputs.count(n_init, "n_init")
 
 
-def with_floor(spec: Spec, sample: Rows, census: Census) -> Spec:
+def _with_floor(spec: Spec, sample: Rows, census: Census) -> Spec:
     floor = Floor.of(sample, census, spec.structure)
     if spec.informed is not None:  # The prior knows the scale, however few the rows.
         known = jnp.sqrt(spec.informed.mode().variance)
@@ -46,39 +46,46 @@ def with_floor(spec: Spec, sample: Rows, census: Census) -> Spec:
     return replace(spec, floor=floor)
 
 
-def find_start(
-    key: PRNGKeyArray,
-    sample: Rows,
-    census: Census,
-    spec: Spec,
-    k: int,
-    n_trials: Array,
-    sound: Array,
-) -> Mixture:
+def _find_start(key: PRNGKeyArray, sample: Rows, problem: Problem, k: int, asked: Array) -> Mixture:
     """The winner of the search, ready for all the rows."""
-    dtype, d = sample.x.dtype, sample.x.shape[1]
+    spec, census, (_, d), dtype = problem.spec, problem.census, sample.x.shape, sample.x.dtype
+    if k == 1:
+        return starts.from_partition(jnp.zeros(len(sample), jnp.int32), sample, spec, k)
     n_sampled = (sample.counted > 0).astype(dtype).sum()
     used = jnp.asarray(k if spec.active is None else spec.active.sum(), dtype)
     default = search.default_trials(census.n_rows, n_sampled, used, d, spec.structure)
-    n_trials = jnp.where(sound, jnp.where(n_trials > 0, n_trials, default), 0)
-    if k == 1:
-        start = starts.from_partition(jnp.zeros(len(sample), jnp.int32), sample, spec, k)
-        return choose(sound & start.is_valid(), start, search.blank(k, d, dtype, spec.structure))
+    n_trials = jnp.where(problem.fault(k) < 0, jnp.where(asked > 0, asked, default), 0)
     found = search.search(key, sample, spec, k, n_trials)
-    start, per_component = found.mixture, spec.prior is not None or sample.labels is not None
+    start, movable = found.mixture, not spec.anchored and sample.labels is None
     if len(sample) >= subsample.capacity(k, d, spec.structure):
-        released = search.release(found, spec, movable=not per_component)
-        start = choose(census.n_rows > n_sampled, released, start)
-    if not per_component:  # An order that does not depend on the path of the search.
+        start = choose(census.n_rows > n_sampled, collapse.release(found, spec, movable), start)
+    if movable:  # An order that does not depend on the path of the search.
         first_varying = (census.high > census.low).argmax()
         place = jnp.where(start.weights > 0, start.means[:, first_varying], jnp.inf)
         start = take(start, jnp.argsort(place, stable=True))
-    return choose(sound & start.is_valid(), start, search.blank(k, d, dtype, spec.structure))
+    return start
 
 
-def flag_collapse(state: loop.State, spec: Spec) -> loop.State:
-    collapsed = (state.status <= int(Status.MAX_ITER)) & search.is_collapsed(state.best, spec)
-    return replace(state, status=jnp.where(collapsed, int(Status.COLLAPSED), state.status))
+def prepare(
+    key: PRNGKeyArray,
+    sample: Rows,
+    problem: Problem,
+    init: Mixture | None,
+    stopping: loop.Stopping,
+    n_trials: Array,
+    k: int,
+) -> tuple[Problem, loop.State]:
+    """The problem with its floor, and the first state of the loop over all the rows."""
+    problem = replace(problem, spec=_with_floor(problem.spec, sample, problem.census))
+    restarts = jnp.int32(collapse.RESTARTS)
+    if init is None:
+        init = _find_start(key, sample, problem, k, n_trials)
+        blank = search.blank(k, init.n_features, init.means.dtype, init.structure)
+        init = choose((problem.fault(k) < 0) & init.is_valid(), init, blank)
+        # A collapse that survived the search's own restarts would survive these too.
+        varied = (n_trials == 0) | (n_trials > starts.N_VIEWS)
+        restarts = jnp.where(varied & collapse.lost(init, problem).any(), 0, restarts)
+    return problem, replace(begin_from(init, problem, stopping), restarts=restarts)
 
 
 @compiled(5, 6)
@@ -91,7 +98,7 @@ def solve(
     k: int,
     on_unconverged: str,
 ) -> tuple[Fit, Array]:
-    """All of `fit`, as one program. Also returns the log-likelihood as `search.judge` scores it."""
+    """All of `fit`, as one program. Also returns the score that `collapse.judge` gives it."""
     converge = in_blocks(partial(_converge, k), problem.floats(k))
     fixed = lax.stop_gradient((problem, init, stopping))
     state, floor, score = converge(key, *fixed, jnp.asarray(n_trials, jnp.int32))
@@ -113,11 +120,13 @@ def _converge(
     if len(rows) <= size and rows.mesh is None:
         # The sample is then all the rows, and both loops share their kernels.
         rows = sample
-    spec = with_floor(problem.spec, sample, census)
-    init = init or find_start(key, sample, census, spec, k, n_trials, problem.fault(k) < 0)
-    state = begin_from(init, replace(problem, spec=spec), stopping)
-    state = flag_collapse(loop.run(state, rows, spec, stopping), spec)
+    problem, state = prepare(key, sample, problem, init, stopping, n_trials, k)
+    spec = problem.spec
+    attempt = lambda state: collapse.revive(
+        loop.run(state, rows, spec, stopping), problem, stopping
+    )
+    state = lax.while_loop(lambda state: state.running, attempt, state)
     score = state.log_likelihood
     if spec.active is not None:  # Only `select`, which pads K, compares finished fits.
-        score = search.judge(state.best, score, census.weight, census.n_rows, spec).score
+        score = collapse.judge(state.best, score, census.weight, census.n_rows, spec).score
     return state, spec.floor, score

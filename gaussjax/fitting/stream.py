@@ -21,11 +21,11 @@ from gaussjax.expectation import expect
 from gaussjax.fitting import blocks, implicit, loop, subsample
 from gaussjax.fitting import checkpoint as checkpoints
 from gaussjax.fitting.census import Census, take_census
-from gaussjax.fitting.em import begin_from
+from gaussjax.fitting.collapse import revive
 from gaussjax.fitting.maximisation import Spec, maximise
 from gaussjax.fitting.problem import Options, Problem, check, column_names, pack_rows, pack_spec
 from gaussjax.fitting.result import Fit
-from gaussjax.fitting.solver import check_request, find_start, flag_collapse, with_floor
+from gaussjax.fitting.solver import check_request, prepare
 from gaussjax.mixture import Mixture
 from gaussjax.statistics import Statistics
 
@@ -92,7 +92,8 @@ def fit_stream(
     )
 
     census, sample = source.survey(key, k, spec)
-    problem, state = _begin(key, Problem(sample, spec, census), init, stopping, n_trials, k)
+    problem = Problem(sample, spec, census)  # The sample stands in for the rows.
+    problem, state = _prepare(key, sample, problem, init, stopping, n_trials, k)
     data = (source.first_row, census.n_rows, census.low, census.high, jax.random.key_data(key))
     request = (k, spec.structure.name, method, stopping.accelerate, criterion, init, spec)
     identity, spec = checkpoints.fingerprint(data, request), problem.spec
@@ -106,7 +107,7 @@ def fit_stream(
             state = _stepwise_pass(state, source, problem)
         else:
             sums = source.fold(partial(_gather, state.model, spec), "EM")
-            state = _advance(state, sums, spec, stopping)
+            state = _revive(_advance(state, sums, spec, stopping), problem, stopping)
         # The state before the last pass is kept, so that a larger max_iter can go on from it.
         if checkpoint is not None:
             checkpoints.write(checkpoint, identity, state if state.running else before)
@@ -202,20 +203,9 @@ def _survey(total: Any, rows: Rows, key: PRNGKeyArray, number: Any, capacity: in
     return found if total is None else (total[0].merge(found[0]), total[1].merge(found[1]))
 
 
-@compiled(5)
-def _begin(
-    key: PRNGKeyArray,
-    problem: Problem,
-    init: Mixture | None,
-    stopping: loop.Stopping,
-    n_trials: Any,
-    k: int,
-) -> tuple[Problem, loop.State]:
-    """`problem` holds the sample for its rows, and the census of the whole stream."""
-    sample, census = problem.rows, problem.census
-    problem = replace(problem, spec=with_floor(problem.spec, sample, census))
-    start = init or find_start(key, sample, census, problem.spec, k, n_trials, jnp.array(True))
-    return problem, begin_from(start, problem, stopping)
+_prepare = compiled(6)(prepare)
+_revive = compiled()(revive)
+_report = compiled()(implicit.report)
 
 
 @compiled()
@@ -266,8 +256,3 @@ def _step_on(total: tuple[Mixture, Statistics, Array], rows: Rows, problem: Prob
     share = safe_divide(lacking, guess.count) * safe_divide(to_come, lacking.sum())
     updated = maximise(past.merge(guess.scaled(share)), spec, model)
     return choose(updated.is_valid(), updated, model), past, log_likelihood + gained
-
-
-@compiled()
-def _report(state: loop.State, problem: Problem) -> Fit:
-    return implicit.report(flag_collapse(state, problem.spec), problem)

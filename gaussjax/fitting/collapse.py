@@ -1,0 +1,122 @@
+"""Components that have emptied or shrunk onto a few rows (M9): to find, score and restart them."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from gaussjax.core.pytree import choose, take
+from gaussjax.fitting import loop
+from gaussjax.fitting.maximisation import Spec
+from gaussjax.fitting.problem import Problem
+from gaussjax.fitting.result import Status
+from gaussjax.gaussian import Gaussian
+from gaussjax.mixture import Mixture
+from gaussjax.storage import Storage
+
+RESTARTS = 3
+
+_THIN = 50.0**2  # A deviation 50 times under the local spread.
+
+
+class Candidate(NamedTuple):
+    mixture: Mixture
+    score: Float[Array, ""]
+    suspect: Bool[Array, " k"]
+
+
+def _is_near(mixture: Mixture, hosts: Bool[Array, " k"], scale: Storage) -> Bool[Array, " k"]:
+    """Which components have their mean inside another that is a host, given these covariances."""
+    distances = (scale.whitener()(mixture.means.T[None] - mixture.means[..., None]) ** 2).sum(1)
+    inside = distances < (mixture.n_features**0.5 + 3) ** 2
+    return (inside & hosts[:, None] & ~jnp.eye(len(hosts), dtype=bool)).any(0)
+
+
+def judge(
+    mixture: Mixture, objective: Array, weight: Array, n_rows: Array, spec: Spec
+) -> Candidate:
+    """Scores a fit so that shrinking onto a few rows earns nothing (M9).
+
+    A component is suspect if it has too few rows for its covariance, or rests on the floor close to
+    another. Its rows are then scored as if it had the data's typical spread. A far outlier is still
+    better off with a component of its own, and a clump inside a cluster is not.
+    """
+    assert spec.floor is not None
+    scale, used = mixture.components.scale, mixture.weights > 0
+    typical = jnp.broadcast_to(spec.floor.spread**2, mixture.means.shape)
+    fewest = 0 if spec.informed else spec.structure.fewest_rows(mixture.n_features)
+    rows, floored = mixture.weights * n_rows, spec.floor.touches(scale, spec.structure)
+
+    # Among many rows, a handful will line up by chance, far more thinly than any real cluster.
+    thinness = (scale.precisions * typical).sum(-1)
+    thin = thinness > jnp.maximum(_THIN, 10 * jnp.where(used, thinness, jnp.inf).min())
+    suspect = (rows < fewest - 0.01) | (thin & (rows < 4 * fewest))
+    suspect |= floored & _is_near(mixture, used, scale.widen(typical / 4))
+    suspect = suspect if spec.active is None else suspect & spec.active
+
+    # A cluster that stands apart may well be constant in some column. It is only not infinitely so.
+    widening = jnp.where(suspect, 1, jnp.where(floored, 1 / _THIN, 0)).astype(typical.dtype)
+    unearned = (scale.widen(widening[:, None] * typical).log_det - scale.log_det) / 2
+    score = objective - weight * (mixture.weights * unearned).sum(where=widening > 0)
+    score -= suspect.astype(score.dtype).sum() * mixture.n_features * weight / n_rows
+    return Candidate(mixture, jnp.where(jnp.isnan(score), -jnp.inf, score), suspect)
+
+
+def lost(mixture: Mixture, problem: Problem) -> Bool[Array, " k"]:
+    """Which components are empty, or rest on the floor inside a sound one."""
+    spec, weights, scale = problem.spec, mixture.weights, mixture.components.scale
+    assert spec.floor is not None
+    failing, empty = spec.floor.touches(scale, spec.structure) & (weights > 0), False
+    if not spec.anchored:  # What a prior or a frozen value holds in place may well have no rows.
+        failing |= weights * problem.census.n_rows < 0.01
+        empty = weights < jnp.finfo(weights.dtype).eps ** 2
+    found = empty | (failing & _is_near(mixture, (weights > 0) & ~failing, scale))
+    return found if spec.active is None else found & spec.active
+
+
+def _restart(
+    mixture: Mixture, which: Bool[Array, " k"], hosts: Bool[Array, " k"], skip: Array | int = 0
+) -> Mixture:
+    """Makes these components twins of the heaviest hosts, after the first `skip` of those."""
+    turn, n_hosts = jnp.cumsum(which) - 1, jnp.maximum(hosts.sum(), 1)
+    by_weight = jnp.argsort(jnp.where(hosts, -mixture.weights, 0))
+    twins = take(mixture, by_weight[(turn + skip) % n_hosts])
+    scale = twins.components.scale
+    # Half a deviation apart, and further for a host's second twin, so that EM can tell them apart.
+    apart = (1 + turn // n_hosts).astype(mixture.weights.dtype) / (2 * scale.n_normals**0.5)
+    normals = jnp.broadcast_to(apart[:, None, None], (len(apart), scale.n_normals, 1))
+    moved = Gaussian(twins.means + scale.colour(normals)[..., 0], scale)
+    start = choose(which, replace(twins, components=moved), mixture)
+    return replace(start, weights=start.weights / start.weights.sum())
+
+
+def release(found: Candidate, spec: Spec, movable: bool) -> Mixture:
+    """Readies a sample's winner for all the rows, among which its suspects have more to grow into.
+
+    A suspect is widened by the typical spread. If it has collapsed close to a sound component, it
+    would only collapse again, and so is restarted.
+    """
+    assert spec.floor is not None
+    mixture, _, suspect = found
+    scale, sound = mixture.components.scale, (mixture.weights > 0) & ~suspect
+    wide = scale.widen(jnp.broadcast_to(spec.floor.spread**2, mixture.means.shape))
+    widened = replace(mixture, components=Gaussian(mixture.means, choose(suspect, wide, scale)))
+    if not movable:
+        return widened
+    doomed = suspect & spec.floor.touches(scale, spec.structure) & _is_near(mixture, sound, wide)
+    return _restart(widened, doomed, sound)
+
+
+def revive(state: loop.State, problem: Problem, stopping: loop.Stopping) -> loop.State:
+    """Sets a finished loop going again with its lost components restarted, or else reports them."""
+    mixture = state.best
+    which = lost(mixture, problem)
+    failed = ~state.running & (state.status <= int(Status.MAX_ITER)) & which.any()
+    reported = replace(state, status=jnp.where(failed, int(Status.COLLAPSED), state.status))
+    if problem.spec.anchored:
+        return reported
+    start = _restart(mixture, which, (mixture.weights > 0) & ~which, RESTARTS - state.restarts)
+    kept = {"n_passes": state.n_passes, "history": state.history, "restarts": state.restarts - 1}
+    again = failed & (state.restarts > 0) & (state.n_passes < stopping.max_iter)
+    return choose(again, replace(loop.begin(start, stopping), **kept), reported)
