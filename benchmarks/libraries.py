@@ -53,24 +53,29 @@ def gaussjax(p):
     return run
 
 
-def sklearn(p):
+def sklearn_estimator(p, steps):
     from sklearn.mixture import GaussianMixture
 
     warnings.simplefilter("ignore")
     precisions = np.linalg.inv(p.covariances) if p.covariance == "full" else 1 / p.covariances
+    return GaussianMixture(
+        len(p.weights),
+        covariance_type=p.covariance,
+        tol=0,
+        reg_covar=0,
+        max_iter=steps,
+        init_params="random_from_data",
+        weights_init=p.weights,
+        means_init=p.means,
+        precisions_init=precisions,
+    )
+
+
+def sklearn(p):
+    model = sklearn_estimator(p, 1)
 
     def run(steps):
-        model = GaussianMixture(
-            len(p.weights),
-            covariance_type=p.covariance,
-            tol=0,
-            reg_covar=0,
-            max_iter=steps,
-            init_params="random_from_data",
-            weights_init=p.weights,
-            means_init=p.means,
-            precisions_init=precisions,
-        ).fit(p.x)
+        model.set_params(max_iter=steps).fit(p.x)
         return lambda: model.score(p.x)
 
     return run

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 
 import jax
@@ -13,7 +12,7 @@ import numpy as np
 import gaussjax as gj
 from benchmarks import harness
 from benchmarks.harness import awaited, best_of, peak_megabytes, scratch_megabytes, seconds
-from benchmarks.libraries import make_problem
+from benchmarks.libraries import make_problem, sklearn_estimator
 
 KEY = jax.random.key(0)
 
@@ -42,21 +41,9 @@ def growth():
 
 def many_small_fits(n_fits=10_000, steps=20):
     """The same steps from the same start. scikit-learn's time is that of 300 fits, scaled up."""
-    from sklearn.mixture import GaussianMixture
-
     p = make_problem(400 * n_fits, 2, 3, "full")
     data, start = p.x.reshape(n_fits, 400, 2), start_of(p)
-    theirs = GaussianMixture(
-        3,
-        tol=0,
-        reg_covar=0,
-        max_iter=steps,
-        init_params="random_from_data",
-        weights_init=p.weights,
-        means_init=p.means,
-        precisions_init=p.covariances,
-    )
-    warnings.simplefilter("ignore")
+    theirs = sklearn_estimator(p, steps)
     one, on_device = lambda x: gj.run_em(start, x, steps).log_likelihood, jax.device_put(data)
     ours = awaited(jax.jit(jax.vmap(one)), on_device)
     np.testing.assert_allclose(ours()[0], 400 * theirs.fit(data[0]).score(data[0]), 1e-4)

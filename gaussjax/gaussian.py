@@ -2,23 +2,24 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from gaussjax import density
+from gaussjax import conditioning, density
+from gaussjax.conditioning import given_block, given_mask, kept_block
 from gaussjax.core import inputs, linalg
+from gaussjax.core.batching import for_each_value
 from gaussjax.core.devices import compiled
-from gaussjax.core.inputs import to_device
+from gaussjax.core.display import brief, is_printable
+from gaussjax.core.inputs import require_one, to_device
 from gaussjax.core.numerics import safe_sqrt
-from gaussjax.core.pytree import cast, is_concrete, pytree, take
+from gaussjax.core.pytree import cast, pytree, take
 from gaussjax.core.rows import Rows
 from gaussjax.storage import Cholesky, Diagonal, Factors, Indices, Scalar, Storage
-
-T = TypeVar("T")
 
 POSITIVE = "{} must be positive, or the covariance is not positive definite. Raise it above zero."
 
@@ -169,7 +170,7 @@ class Gaussian:
 
     def marginal(self, indices: Any) -> "Gaussian":
         """N(μ_a, Σ_aa), over these coordinates and in this order (B1)."""
-        return _marginal(self, _not_empty(inputs.split_indices(indices, self.n_features)[0]))
+        return _marginal(self, kept_block(indices, self.n_features)[0])
 
     def condition(self, indices: Any, values: Any) -> "Gaussian":
         """The other coordinates, in their order, given that these have these values (B2, B3).
@@ -177,7 +178,7 @@ class Gaussian:
         Many rows of values give a batch, as `vmap` would, from one factorisation.
         """
         require_one(self.mean.shape[:-1])
-        return for_each_value(condition_block, self, *given_block(indices, values, self.mean))
+        return for_each_value(_condition, self, *given_block(indices, values, self.mean))
 
     def condition_on_mask(self, observed: Any, values: Any) -> "Masked":
         """Conditions on the coordinates where `observed` is true, with shapes that stay fixed.
@@ -185,7 +186,7 @@ class Gaussian:
         The mask may be traced, and differ from row to row. `values` is ignored outside it.
         """
         require_one(self.mean.shape[:-1])
-        return condition_on_mask(self, *given_mask(observed, values, self.mean))
+        return _condition_on_mask(self, *given_mask(observed, values, self.mean))
 
     def reweigh(
         self, update: Callable[["Gaussian"], tuple["Gaussian", Array]]
@@ -199,7 +200,7 @@ class Gaussian:
         return Canonical(linalg.matvec(self.precision, self.mean), self.precision)
 
     def __repr__(self) -> str:
-        if not isinstance(self.mean, jax.Array) or not is_concrete(self) or self.mean.ndim != 1:
+        if not is_printable(self) or self.mean.ndim != 1:
             return f"Gaussian(mean={self.mean!r}, scale={self.scale!r})"
         kind = type(self.scale).__name__.lower()
         deviation = brief(self.variance**0.5)
@@ -285,22 +286,8 @@ class Canonical:
 
         A flat direction among the coordinates summed out contributes only a constant.
         """
-        kept, dropped = inputs.split_indices(indices, len(self.information))
-        return _marginal_canonical(self, _not_empty(kept), dropped)
-
-
-def brief(vector: Array) -> str:
-    """A short vector whole, and the ends of a long one."""
-    cells = [f"{value:.4g}" for value in np.asarray(vector)]
-    return "[" + " ".join(cells if len(cells) <= 6 else [*cells[:3], "...", *cells[-2:]]) + "]"
-
-
-def require_one(batch_shape: tuple[int, ...]) -> None:
-    if batch_shape:
-        raise ValueError(
-            f"This is a batch of distributions, of shape {batch_shape}. "
-            "Call the method under jax.vmap, or pick one with jax.tree.map(lambda a: a[i], batch)."
-        )
+        block = kept_block(indices, len(self.information))
+        return Canonical(*conditioning.sum_out(self.information, self.precision, *block))
 
 
 def _mean_and(mean: Any, **others: Any) -> list[Any]:
@@ -318,63 +305,17 @@ def _mean_and_matrix(mean: Any, matrix: Any, name: str) -> tuple[Array, Any]:
     return mean, matrix
 
 
-def _not_empty(kept: Indices) -> Indices:
-    if len(kept) == 0:
-        raise ValueError("No coordinate would be left. Keep at least one.")
-    return kept
-
-
-def given_block(indices: Any, values: Any, mean: Array) -> tuple[Indices, Indices, Array]:
-    """Checks a condition. Returns the coordinates kept, those given, and their values."""
-    given, kept = inputs.split_indices(indices, mean.shape[-1])
-    values = inputs.points(values, np.empty(len(given), mean.dtype), "values")
-    if inputs.has_missing(values, None):
-        raise ValueError("values holds NaN. For rows with gaps, use impute or condition_on_mask.")
-    return _not_empty(kept), given, values
-
-
-def given_mask(observed: Any, values: Any, mean: Array) -> tuple[Array, Array]:
-    """Checks a mask and its values, and broadcasts them together."""
-    observed, values = jnp.asarray(observed), inputs.points(values, mean, "values")
-    if observed.dtype != bool or observed.shape[-1:] != mean.shape[-1:]:
-        raise ValueError(
-            f"observed is {observed.dtype} with shape {observed.shape}. "
-            f"Pass booleans of shape (..., {mean.shape[-1]})."
-        )
-    shape = jnp.broadcast_shapes(observed.shape, values.shape)
-    return jnp.broadcast_to(observed, shape), jnp.broadcast_to(values, shape)
-
-
-@partial(jax.jit, static_argnums=0)
-def for_each_value(function: Callable[..., T], model: Any, *arguments: Any) -> T:
-    """`function(model, *arguments)`, mapped over the leading axes of the last argument."""
-    *fixed, values = arguments
-    one = partial(function, cast(model, values.dtype), *fixed)
-    for _ in values.shape[:-1]:
-        one = jax.vmap(one)
-    return one(values)
-
-
-def condition_block(g: Gaussian, kept: Indices, given: Indices, values: Array) -> Gaussian:
-    gain, scale = g.scale.regress(kept, given)
-    return Gaussian(g.mean[kept] + gain((values - g.mean[given])[:, None])[:, 0], scale)
+def _condition(g: Gaussian, kept: Indices, given: Indices, values: Array) -> Gaussian:
+    return Gaussian(*conditioning.on_block(g.mean, g.scale, kept, given, values))
 
 
 @jax.jit
-def condition_on_mask(g: Gaussian, observed: Array, values: Array) -> Masked:
-    """Sorts the observed coordinates first, where the factor holds the conditional ready."""
+def _condition_on_mask(g: Gaussian, observed: Array, values: Array) -> Masked:
     if observed.ndim > 1:
-        return jax.vmap(partial(condition_on_mask, g))(observed, values)
+        return jax.vmap(partial(_condition_on_mask, g))(observed, values)
     g = cast(g, values.dtype)
-    order = jnp.argsort(~observed, stable=True)
-    back, first = jnp.argsort(order), observed[order]
-    factor = g.scale.marginal(order).cholesky()
-    residual = jnp.where(observed, values - g.mean, 0)[order]
-    normals = jnp.where(first, linalg.matvec(linalg.invert_lower(factor), residual), 0)
-    mean = jnp.where(observed, values, g.mean + linalg.matvec(factor, normals)[back])
-    free = jnp.where(first[None], linalg.identity_like(factor), factor)[back][:, back]
-    each = density.log_normal(1, 2 * jnp.log(linalg.diagonal(factor)), normals**2)
-    return Masked(observed, Gaussian(mean, Cholesky(free)), jnp.where(first, each, 0).sum())
+    mean, scale, log_evidence = conditioning.on_mask(g.mean, g.scale, observed, values)
+    return Masked(observed, Gaussian(mean, scale), log_evidence)
 
 
 @compiled(2, by_rows=True)
@@ -416,22 +357,3 @@ def _marginal(g: Gaussian, kept: Indices) -> Gaussian:
 def _condition_canonical(c: Canonical, kept: Indices, given: Indices, values: Array) -> Canonical:
     rows = c.precision[kept]
     return Canonical(c.information[kept] - linalg.matvec(rows[:, given], values), rows[:, kept])
-
-
-@jax.jit
-def _marginal_canonical(c: Canonical, kept: Indices, dropped: Indices) -> Canonical:
-    rounding = len(c.information) * jnp.finfo(c.precision.dtype).eps * linalg.diagonal(c.precision)
-
-    def sum_out(c: Canonical, j: Array) -> tuple[Canonical, None]:
-        column, flat = c.precision[j], c.precision[j, j] <= rounding[j]
-        gain = jnp.where(flat, 0, column / jnp.where(flat, 1, column[j]))
-        information = c.information - gain * c.information[j]
-        return Canonical(information, c.precision - jnp.outer(gain, column)), None
-
-    c, _ = jax.lax.scan(
-        sum_out, Canonical(c.information, linalg.symmetrise(c.precision)), jnp.asarray(dropped)
-    )
-    # What is left of a flat coordinate is rounding, of either sign.
-    flat = (linalg.diagonal(c.precision) <= rounding)[kept]
-    precision = jnp.where(flat[:, None] | flat[None], 0, c.precision[kept][:, kept])
-    return Canonical(c.information[kept], linalg.symmetrise(precision))

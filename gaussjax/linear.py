@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gaussjax.core import inputs, linalg
+from gaussjax.core.batching import for_each_value
 from gaussjax.core.pytree import cast, pytree
-from gaussjax.gaussian import Gaussian, for_each_value, require_one
+from gaussjax.gaussian import Gaussian
 from gaussjax.storage import Cholesky
 
 Update = Callable[[Gaussian], tuple[Gaussian, Float[Array, ""]]]
@@ -92,7 +93,7 @@ class LinearGaussian:
         return for_each_value(_update, (channel, prior), y)
 
     def _with(self, prior: P) -> tuple[Self, P]:
-        require_one(prior.mean.shape[:-1])
+        inputs.require_one(prior.mean.shape[:-1])
         inputs.require_shape(self.matrix, "matrix", (len(self.offset), prior.n_features))
         return cast((self, prior), inputs.float_dtype(self.matrix, prior.mean))
 

@@ -10,23 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from gaussjax import density, sampling, structures
+from gaussjax import conditioning, density, sampling, structures
+from gaussjax.conditioning import given_block
 from gaussjax.core import inputs, linalg
+from gaussjax.core.batching import for_each_value
 from gaussjax.core.devices import compiled
-from gaussjax.core.inputs import to_device
+from gaussjax.core.display import brief, is_printable
+from gaussjax.core.inputs import require_one, to_device
 from gaussjax.core.numerics import normalise, safe_log
-from gaussjax.core.pytree import all_finite, cast, is_concrete, pytree, static, take
-from gaussjax.core.rows import Rows, map_rows
+from gaussjax.core.pytree import all_finite, cast, pytree, static, take
+from gaussjax.core.rows import Rows
 from gaussjax.density import Observation
-from gaussjax.gaussian import (
-    POSITIVE,
-    Gaussian,
-    brief,
-    condition_block,
-    for_each_value,
-    given_block,
-    require_one,
-)
+from gaussjax.gaussian import POSITIVE, Gaussian
 from gaussjax.statistics import Statistics
 from gaussjax.storage import Cholesky, Diagonal, Factors, Indices, Scalar, Storage
 from gaussjax.structures import Structure
@@ -86,7 +81,7 @@ class Mixture:
         inputs.require(variances, lambda v: v > 0, POSITIVE.format("variances"))
         deviations = to_device(variances**0.5, means.dtype)
         scale = Diagonal(deviations) if variances.ndim == 2 else Scalar(deviations, means.shape[1])
-        return _unconstrained(weights, means, scale)
+        return _loosest(weights, means, scale)
 
     @staticmethod
     def from_factors(weights: Any, means: Any, factors: Any, variances: Any) -> "Mixture":
@@ -95,7 +90,7 @@ class Mixture:
         (factors,) = inputs.parameters(factors=factors)
         inputs.require_shape(factors, "factors", (*noise.means.shape, "rank"))
         scale = Factors(to_device(factors, noise.means.dtype), noise.components.scale.pivots)
-        return _unconstrained(noise.weights, noise.means, scale)
+        return _loosest(noise.weights, noise.means, scale)
 
     @staticmethod
     def from_components(weights: Any, components: Sequence[Gaussian]) -> "Mixture":
@@ -106,7 +101,7 @@ class Mixture:
             components = [Gaussian(g.mean, Cholesky(g.scale.cholesky())) for g in components]
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *components)
         weights, means = _weights_and_means(weights, stacked.mean)
-        return _unconstrained(weights, means, cast(stacked.scale, means.dtype))
+        return _loosest(weights, means, cast(stacked.scale, means.dtype))
 
     @staticmethod
     def from_unconstrained(
@@ -247,12 +242,12 @@ class Mixture:
         """
         components, log_evidence = jax.vmap(update)(self.components)
         weights, total = normalise(safe_log(self.weights) + log_evidence)
-        return _unconstrained(weights, components.mean, components.scale), total
+        return _loosest(weights, components.mean, components.scale), total
 
     def marginal(self, indices: Any) -> "Mixture":
         """The mixture over these coordinates, in this order (M8)."""
         components = self.components.marginal(indices)
-        return _unconstrained(self.weights, components.mean, components.scale)
+        return _loosest(self.weights, components.mean, components.scale)
 
     def condition(self, indices: Any, values: Any) -> "Mixture":
         """The mixture over the other coordinates, given these (M8). Many rows give a batch."""
@@ -264,14 +259,11 @@ class Mixture:
     ) -> tuple[Float[Array, "... a"], Float[Array, "... a a"]]:
         """The mean and covariance of the other coordinates given these, for any number of rows."""
         require_one(self.weights.shape[:-1])
-        return _regress(self, *given_block(indices, values, self.means))
+        parameters = (self.weights, self.means, self.components.scale)
+        return conditioning.regress(parameters, *given_block(indices, values, self.means))
 
     def __repr__(self) -> str:
-        if (
-            not isinstance(self.weights, jax.Array)
-            or not is_concrete(self)
-            or self.weights.ndim != 1
-        ):
+        if not is_printable(self) or self.weights.ndim != 1:
             return f"Mixture(weights={self.weights!r}, components={self.components!r})"
         kind, k = structures.label(self.structure), self.n_components
         weights, means, deviations = jax.device_get(
@@ -294,7 +286,8 @@ def n_unconstrained(
     return k + k * d + sum(map(math.prod, structures.resolve(covariance).raw_shapes(k, d).values()))
 
 
-def _unconstrained(weights: Array, means: Array, scale: Storage) -> Mixture:
+def _loosest(weights: Array, means: Array, scale: Storage) -> Mixture:
+    """A mixture whose structure asks no more than its storage does."""
     return Mixture(weights, Gaussian(means, scale), structures.loosest(scale))
 
 
@@ -368,29 +361,9 @@ def _impute(log_joint: Array, seen: Observation) -> Array:
 
 def _condition(mixture: Mixture, kept: Indices, given: Indices, values: Array) -> Mixture:
     def update(g: Gaussian) -> tuple[Gaussian, Array]:
-        rest = condition_block(g, kept, given, values)
+        rest = Gaussian(*conditioning.on_block(g.mean, g.scale, kept, given, values))
         if len(given) == 0:
             return rest, jnp.zeros((), values.dtype)
         return rest, Gaussian(g.mean[given], g.scale.marginal(given)).log_prob(values)
 
     return mixture.reweigh(update)[0]
-
-
-@jax.jit
-def _regress(mixture: Mixture, kept: Indices, given: Indices, values: Array) -> tuple[Array, Array]:
-    mixture, rows = cast(mixture, values.dtype), Rows(inputs.flatten_rows(values))
-    means, scale = mixture.means, mixture.components.scale
-    gain, rest = scale.regress(kept, given)
-    within = rest.dense()
-    observe, floats_per_row = density.observer(means[:, given], scale.marginal(given), rows)
-
-    def moments(chunk: Rows) -> tuple[Array, Array]:
-        weights, _ = normalise(safe_log(mixture.weights)[:, None] + observe(chunk).log_density)
-        each = means[:, kept, None] + gain(chunk.x.T[None] - means[:, given, None])
-        mean = (weights[:, None] * each).sum(0)
-        apart = each - mean[None]
-        between = linalg.einsum("kic,kjc->cij", weights[:, None] * apart, apart)
-        return mean.T, linalg.einsum("kc,kij->cij", weights, within) + between
-
-    results = map_rows(moments, rows, floats_per_row + 3 * means.size + within[0].size)
-    return jax.tree.map(lambda a: a.reshape(values.shape[:-1] + a.shape[1:]), results)

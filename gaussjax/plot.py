@@ -93,7 +93,9 @@ def ellipses(
     return scene.label(ax, i, j)
 
 
-def density(model: Model, x: Any = None, column: Column = 0, bins: Any = 30, ax: Any = None) -> Any:
+def density(
+    model: Model, x: Any = None, column: Column = 0, bins: Any = "rice", ax: Any = None
+) -> Any:
     """The marginal density of one column and of each component in it, over a histogram."""
     scene = _Scene(model, x)
     j, ax = scene.index(column), _axes(ax)
@@ -135,9 +137,14 @@ def pairs(
         else:
             ellipses(model, x, (shown[column], shown[row]), ax=panel)
             panel.sharex(panels[column, column])
+        # The first row begins with a density, so its column's scale goes on the right.
+        on_right = row == 0 and column == n - 1 > 0
         panel.tick_params(labelbottom=row == n - 1, labelleft=column == 0)
+        if on_right:
+            panel.tick_params(left=False, right=True, labelright=True)
+            panel.yaxis.set_label_position("right")
         panel.xaxis.label.set_visible(row == n - 1)
-        panel.yaxis.label.set_visible(column == 0)
+        panel.yaxis.label.set_visible(column == 0 or on_right)
     return ax
 
 
@@ -156,11 +163,15 @@ def band(model: Model, x: Any = None, given: Column = 0, target: Column = 1, ax:
 
 
 def convergence(fit: Fit, label: str | None = None, ax: Any = None) -> Any:
-    """The log-likelihood after each of the first 127 steps, and at the end."""
+    """The log-likelihood after each of the first 127 steps, and at the end.
+
+    Of `fit`, this is the last run alone. It may be very short, as the search has done the work.
+    """
     ax, n_iter = _axes(ax), int(fit.n_iter)
     early = np.asarray(fit.history)[:n_iter]
     ax.plot([*range(len(early)), n_iter], [*early, float(fit.log_likelihood)], ".-", label=label)
     ax.set(xlabel="step", ylabel="log-likelihood")
+    ax.ticklabel_format(axis="y", useOffset=False)
     ax.xaxis.get_major_locator().set_params(integer=True)
     if label is not None:
         for text in ax.legend().get_texts():

@@ -1,6 +1,7 @@
-"""Ways to see a caller's `vmap`, and do better than it would alone. None has a derivative."""
+"""Ways to map over a batch, and to see a caller's `vmap` and do better than it would alone."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
-from gaussjax.core.pytree import take
+from gaussjax.core.pytree import cast, restrict, take
 from gaussjax.core.rows import Rows, map_rows
 
 T = TypeVar("T")
@@ -32,7 +33,8 @@ def in_blocks(function: Callable[..., T], floats_per_member: int) -> Callable[..
     """`function`, which under `vmap` takes its members a block at a time.
 
     A block stays in the cache from step to step, waits only for its own slowest member, and bounds
-    the scratch memory. With several devices the batch may be sharded, and is left whole.
+    the scratch memory. With several devices the batch may be sharded, and is left whole. The result
+    has no derivative.
     """
     function = jax.jit(function)
     if jax.device_count() > 1:
@@ -41,16 +43,21 @@ def in_blocks(function: Callable[..., T], floats_per_member: int) -> Callable[..
 
     @blocked.def_vmap
     def over_members(size: int, batched: list[Any], *arguments: Any) -> tuple[T, Any]:
-        leaves, tree = jax.tree.flatten(arguments)
-        own = {i: leaves[i] for i, flag in enumerate(jax.tree.leaves(batched)) if flag}
-
-        @jax.vmap
-        def each(member: dict[int, Array]) -> T:
-            return function(*tree.unflatten([member.get(i, a) for i, a in enumerate(leaves)]))
-
+        of_member, own = restrict(function, arguments, jax.tree.leaves(batched))
+        each = jax.vmap(of_member)
         members = Rows(jnp.zeros((size, 0), jnp.float32), labels=jnp.arange(size))
         block = lambda some: each(own if len(some) == size else take(own, some.labels))
         results = map_rows(block, members, floats_per_member, fewest=4)
         return results, jax.tree.map(lambda _: True, results)
 
     return blocked
+
+
+@partial(jax.jit, static_argnums=0)
+def for_each_value(function: Callable[..., T], model: Any, *arguments: Any) -> T:
+    """`function(model, *arguments)`, mapped over the leading axes of the last argument."""
+    *fixed, values = arguments
+    one = partial(function, cast(model, values.dtype), *fixed)
+    for _ in values.shape[:-1]:
+        one = jax.vmap(one)
+    return one(values)

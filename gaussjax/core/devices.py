@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gaussjax.core.pytree import is_concrete
+from gaussjax.core.pytree import is_concrete, restrict
 from gaussjax.core.rows import Rows
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,21 +43,15 @@ def compiled(*static: int, by_rows: bool = False) -> Callable[[F], F]:
 
     def decorate(function: F) -> Any:
         def run(*arguments: Any) -> Any:
-            traced = [a for i, a in enumerate(arguments) if i not in static]
-            meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(traced))
+            is_traced = [isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arguments)]
+            of_traced, traced = restrict(function, arguments, is_traced)
+            meshes = (jax.typeof(leaf).sharding.mesh for leaf in traced)
             mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
             if mesh is None:
                 return function(*arguments)
-
-            def of_traced(*values: Any) -> Any:
-                rest = iter(values)
-                return function(
-                    *(a if i in static else next(rest) for i, a in enumerate(arguments))
-                )
-
-            axes = [a.axes for a in traced if isinstance(a, Rows) and a.axes and by_rows]
+            axes = [a.axes for a in arguments if isinstance(a, Rows) and a.axes and by_rows]
             with jax.sharding.use_abstract_mesh(mesh):
-                return jax.sharding.auto_axes(of_traced, out_sharding=PartitionSpec(*axes))(*traced)
+                return jax.sharding.auto_axes(of_traced, out_sharding=PartitionSpec(*axes))(traced)
 
         return jax.jit(wraps(function)(run), static_argnums=static)
 

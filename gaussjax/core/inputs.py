@@ -233,3 +233,11 @@ def noise_of_rows(noise: Any, x: Float[Array, "... d"]) -> Array | None:
     return flatten_rows(
         jnp.broadcast_to(noise[..., None] if noise.shape in column else noise, x.shape)
     )
+
+
+def require_one(batch_shape: tuple[int, ...]) -> None:
+    if batch_shape:
+        raise ValueError(
+            f"This is a batch of distributions, of shape {batch_shape}. "
+            "Call the method under jax.vmap, or pick one with jax.tree.map(lambda a: a[i], batch)."
+        )

@@ -1,6 +1,7 @@
 """Frozen dataclasses that JAX can pass through `jit`, `vmap` and `grad`."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
@@ -81,14 +82,23 @@ def is_concrete(tree: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def restrict(
+    function: Callable[..., T], arguments: tuple, moves: list[bool]
+) -> tuple[Callable[[list], T], list]:
+    """`function` of only those leaves of its arguments that move, and those leaves."""
+    leaves, tree = jax.tree.flatten(arguments)
+
+    def of_moving(values: list) -> T:
+        new = iter(values)
+        merged = [next(new) if flag else leaf for leaf, flag in zip(leaves, moves, strict=True)]
+        return function(*tree.unflatten(merged))
+
+    return of_moving, list(itertools.compress(leaves, moves))
+
+
 def sparse_jvp(function: Callable[..., T], primals: tuple, tangents: tuple) -> T:
     """The tangent from `jax.jvp`, with no work or memory for tangents that are symbolic zeros."""
-    leaves, tree = jax.tree.flatten(primals)
-    moving = {
-        i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
-    }
-
-    def of_moving(values: dict[int, Array]) -> T:
-        return function(*tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))
-
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+    leaves = jax.tree.leaves(tangents)
+    moves = [not isinstance(t, SymbolicZero) for t in leaves]
+    of_moving, moving = restrict(function, primals, moves)
+    return jax.jvp(of_moving, (moving,), (list(itertools.compress(leaves, moves)),))[1]

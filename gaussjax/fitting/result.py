@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from gaussjax.core.display import is_printable
 from gaussjax.core.inputs import USE_FLOAT64
-from gaussjax.core.pytree import is_concrete, pytree
+from gaussjax.core.pytree import pytree
 from gaussjax.gaussian import Gaussian
 from gaussjax.mixture import Mixture
 
@@ -88,7 +89,8 @@ class Fit:
         n_rows: The total weight of the rows.
         n_parameters: The free parameters, without those that were frozen.
         history: The log-likelihood at the start and after each of the first 127 steps, with the
-            final value repeated to the end. It carries no gradient.
+            final value repeated to the end. It falls only where `fit` restarted a component, and
+            carries no gradient.
     """
 
     mixture: Mixture
@@ -125,13 +127,13 @@ class Fit:
         return jax.tree.map(lambda a: a.squeeze(axis), self.mixture.components)
 
     def __repr__(self) -> str:
-        if not isinstance(self.status, jax.Array) or not is_concrete(self):
+        if not is_printable(self):
             return f"Fit(mixture={self.mixture!r}, status={self.status!r}, ...)"
         if self.status.ndim:
             return f"Batch of fits, of shape {self.status.shape}: {self.converged.sum()} converged"
         status = Status(int(self.status))
         lines = [
-            f"Fit: {status.name} after {self.n_iter} steps, "
+            f"Fit: {status.name} after {self.n_iter} step{'s' * int(self.n_iter != 1)}, "
             f"log-likelihood {self.log_likelihood:.2f}, BIC {self.bic:.2f}"
         ]
         if status != Status.CONVERGED:

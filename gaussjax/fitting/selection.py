@@ -141,8 +141,8 @@ def select(
         results.append(jax.block_until_ready(result) if progress else result)
     records = [
         {"covariance": kind if isinstance(kind, str) else kind.name, "n_components": k}
-        | _record(*result, criterion, held.rows)
-        for (kind, k), result in zip(candidates, results, strict=True)
+        | _record(fit, score, criterion, held.rows)
+        for (kind, k), (fit, score) in zip(candidates, results, strict=True)
     ]
     table = {name: [record[name] for record in records] for name in records[0]}
     winner = rank(table, criterion)[0]

@@ -46,7 +46,9 @@ def _with_floor(spec: Spec, sample: Rows, census: Census) -> Spec:
     return replace(spec, floor=floor)
 
 
-def _find_start(key: PRNGKeyArray, sample: Rows, problem: Problem, k: int, asked: Array) -> Mixture:
+def _find_start(
+    key: PRNGKeyArray, sample: Rows, problem: Problem, k: int, asked: Array | int
+) -> Mixture:
     """The winner of the search, ready for all the rows."""
     spec, census, (_, d), dtype = problem.spec, problem.census, sample.x.shape, sample.x.dtype
     if k == 1:
@@ -72,7 +74,7 @@ def prepare(
     problem: Problem,
     init: Mixture | None,
     stopping: loop.Stopping,
-    n_trials: Array,
+    n_trials: Array | int,
     k: int,
 ) -> tuple[Problem, loop.State]:
     """The problem with its floor, and the first state of the loop over all the rows."""
