@@ -18,7 +18,7 @@ from gaussjax.fitting.gradients import (
     standard_errors,
 )
 from gaussjax.fitting.optimize import optimize
-from gaussjax.fitting.problem import Options
+from gaussjax.fitting.options import Options
 from gaussjax.fitting.result import Fit, Status
 from gaussjax.fitting.selection import Selection, select
 from gaussjax.fitting.single import mle

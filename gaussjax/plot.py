@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gaussjax.core import extras, inputs
-from gaussjax.fitting.problem import column_names
+from gaussjax.fitting.options import column_names
 from gaussjax.fitting.result import Fit
 from gaussjax.fitting.selection import Selection, rank
 from gaussjax.gaussian import Gaussian

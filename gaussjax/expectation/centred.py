@@ -40,6 +40,6 @@ def about(
 
     moments, uncertainty, log_likelihood = fold_rows(summarise, rows, floats_per_row)
     statistics = moments.centred(origins, probe)
-    return statistics if uncertainty is None else statistics.add_scatter(
-        uncertainty
-    ), log_likelihood
+    if uncertainty is not None:
+        statistics = statistics.add_scatter(uncertainty)
+    return statistics, log_likelihood

@@ -15,7 +15,8 @@ from gaussjax.core.pytree import cast, choose, pytree, static
 from gaussjax.expectation import expect, expected_log_density
 from gaussjax.fitting import implicit, loop
 from gaussjax.fitting.maximisation import Spec, maximise
-from gaussjax.fitting.problem import ROW_OPTIONS, Options, Problem, pack_spec, pose
+from gaussjax.fitting.options import ROW_OPTIONS, Options, pack_spec
+from gaussjax.fitting.problem import Problem, pose
 from gaussjax.fitting.result import Fit, Status
 from gaussjax.mixture import Mixture
 from gaussjax.statistics import Statistics

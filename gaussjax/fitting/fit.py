@@ -7,7 +7,8 @@ from jaxtyping import PRNGKeyArray
 
 from gaussjax.fitting import implicit, loop
 from gaussjax.fitting.blocks import BLOCK_BYTES, BY_ROW
-from gaussjax.fitting.problem import Options, pose
+from gaussjax.fitting.options import Options
+from gaussjax.fitting.problem import pose
 from gaussjax.fitting.result import Fit
 from gaussjax.fitting.solver import check_request, solve
 from gaussjax.fitting.stream import fit_stream

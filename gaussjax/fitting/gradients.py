@@ -15,7 +15,8 @@ from gaussjax.core.numerics import safe_divide, safe_sqrt
 from gaussjax.core.pytree import cast, take
 from gaussjax.expectation import expect
 from gaussjax.fitting.em import e_step
-from gaussjax.fitting.problem import Options, Problem, pose
+from gaussjax.fitting.options import Options
+from gaussjax.fitting.problem import Problem, pose
 from gaussjax.fitting.result import Fit
 from gaussjax.gaussian import Gaussian
 from gaussjax.mixture import Mixture

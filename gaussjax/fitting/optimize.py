@@ -16,7 +16,8 @@ from gaussjax.expectation import expect, expected_log_density
 from gaussjax.fitting import implicit, loop
 from gaussjax.fitting.descent import Objective, descend
 from gaussjax.fitting.em import begin_from
-from gaussjax.fitting.problem import Options, Problem, pose
+from gaussjax.fitting.options import Options
+from gaussjax.fitting.problem import Problem, pose
 from gaussjax.fitting.result import Fit, Status, first_flagged
 from gaussjax.gaussian import Gaussian
 from gaussjax.mixture import Mixture

@@ -20,7 +20,8 @@ from gaussjax.expectation import expect
 from gaussjax.expectation.centred import assign
 from gaussjax.fitting import loop
 from gaussjax.fitting.census import take_census
-from gaussjax.fitting.problem import Options, pack_spec, pose
+from gaussjax.fitting.options import Options, pack_spec
+from gaussjax.fitting.problem import pose
 from gaussjax.fitting.result import Fit, Status
 from gaussjax.fitting.solver import check_request, solve
 from gaussjax.mixture import Mixture

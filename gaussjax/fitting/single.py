@@ -14,7 +14,8 @@ from gaussjax.core.pytree import choose, take
 from gaussjax.fitting import implicit, loop
 from gaussjax.fitting.em import begin_from
 from gaussjax.fitting.maximisation import maximise
-from gaussjax.fitting.problem import Options, Problem, pose
+from gaussjax.fitting.options import Options
+from gaussjax.fitting.problem import Problem, pose
 from gaussjax.fitting.result import Status
 from gaussjax.gaussian import Gaussian
 from gaussjax.mixture import Mixture

@@ -1,35 +1,32 @@
 """EM over data that does not fit in memory: the same loop, with each pass fed by the host."""
 
-import itertools
 import os
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from gaussjax.core import extras, inputs
+from gaussjax.core import inputs
 from gaussjax.core.devices import compiled
 from gaussjax.core.numerics import safe_divide
 from gaussjax.core.pytree import cast, choose, is_concrete
 from gaussjax.core.rows import Rows
 from gaussjax.expectation import expect
-from gaussjax.fitting import blocks, implicit, loop, subsample
+from gaussjax.fitting import blocks, implicit, loop
 from gaussjax.fitting import checkpoint as checkpoints
-from gaussjax.fitting.census import Census, take_census
 from gaussjax.fitting.collapse import revive
 from gaussjax.fitting.maximisation import Spec, maximise
-from gaussjax.fitting.problem import Options, Problem, check, column_names, pack_rows, pack_spec
+from gaussjax.fitting.options import Options, pack_spec
+from gaussjax.fitting.problem import Problem
 from gaussjax.fitting.result import Fit
 from gaussjax.fitting.solver import check_request, prepare
+from gaussjax.fitting.source import Source
 from gaussjax.mixture import Mixture
 from gaussjax.statistics import Statistics
 
-T = TypeVar("T")
 Sums = tuple[Statistics, Array]
 
 
@@ -81,7 +78,7 @@ def fit_stream(
         raise TypeError(
             "A stream is read by Python, so it cannot be traced. Call this outside jit."
         )
-    source = _Source(batches, block_size, method == "stepwise", progress, options)
+    source = Source(batches, block_size, method == "stepwise", progress, options)
     init = cast(init, source.dtype)
     if init is not None:
         inputs.require_shape(init.means, "The means of init", (k, source.d))
@@ -114,95 +111,6 @@ def fit_stream(
     return _report(state, problem)
 
 
-class _Source:
-    """The stream, as blocks on the device."""
-
-    def __init__(
-        self,
-        batches: blocks.Batches,
-        size: int | None,
-        small: bool,
-        progress: bool,
-        options: Options,
-    ) -> None:
-        if not callable(batches):
-            raise TypeError("The data is read many times. Pass a function that starts a new pass.")
-        if per_row := [n for n in blocks.BY_ROW if options.get(n) is not None]:
-            raise ValueError(
-                f"In a stream {per_row[0]} comes with each batch. Yield dicts that hold it."
-            )
-        first = next(iter(batches()), None)
-        if first is None:
-            raise ValueError("The stream has no rows. Pass a function that yields batches.")
-        x = blocks.as_fields(first)["x"]
-        self.names, self.d, self.dtype = column_names(first), x.shape[1], inputs.float_dtype(x)
-        self.first_row = x[:1].astype(np.float64)
-        by_bytes = max(
-            1024, 1 << (blocks.BLOCK_BYTES // (self.d * self.dtype.itemsize)).bit_length() - 1
-        )
-        by_bytes = min(by_bytes, 8192 if small else 1 << 18)
-        self.size = by_bytes if size is None else inputs.count(size, "block_size")
-        self.batches, self.progress, self.options = batches, progress, options
-        self.missing, self.weight = options.get("missing"), 0.0
-
-    def rows(self, surveying: bool) -> Iterator[Rows]:
-        """One pass. A stream that changes between passes would give a wrong fit, and is refused."""
-        weight = 0.0
-        for block in blocks.blocks(self.batches, self.size):
-            weight += block["sample_weight"].sum(dtype=np.float64)
-            x = block.pop("x")
-            rows = pack_rows(
-                x if surveying else x.astype(self.dtype, copy=False),  # Checked only once.
-                self.dtype,
-                self.names,
-                missing=self.missing is not False if surveying else self.missing,
-                chunk_size=self.options.get("chunk_size"),
-                mesh=self.options.get("mesh"),
-                **block,
-            )
-            yield rows
-        if not surveying and not np.isclose(weight, self.weight, rtol=1e-9, atol=0):
-            raise ValueError(
-                f"One pass had {self.weight:,.0f} rows, and another {weight:,.0f}. "
-                "batches() must start from the beginning each time, and yield the same rows."
-            )
-        self.weight = weight
-
-    def fold(self, step: Callable[[T | None, Rows], T], label: str, surveying: bool = False) -> T:
-        """Runs `step` over one pass, while the host reads and transfers the block after."""
-        total = None
-        for rows in extras.with_progress(self.rows(surveying), self.progress, f"blocks ({label})"):
-            # Waiting only now keeps one block in flight, and no more than one in the queue.
-            total = step(jax.block_until_ready(total), rows)
-        if total is None:
-            raise ValueError(
-                "A pass had no rows. batches() must start from the beginning each time."
-            )
-        return total
-
-    def survey(self, key: PRNGKeyArray, k: int, spec: Spec) -> tuple[Census, Rows]:
-        """The first pass."""
-        numbers, capacity = itertools.count(), subsample.capacity(k, self.d, spec.structure)
-        step = lambda total, rows: _survey(total, rows, key, next(numbers), capacity)
-        census, reservoir = self.fold(step, "survey", surveying=True)
-        found = jax.device_get(census)
-        self.missing = bool(found.has_nan) if self.missing is None else self.missing
-        check(found, spec, k, self.missing, self.names, whole=True)
-        return census, replace(_sample(reservoir), missing=self.missing)
-
-
-_sample = jax.jit(subsample.Reservoir.sample)
-
-
-@compiled(4)
-def _survey(total: Any, rows: Rows, key: PRNGKeyArray, number: Any, capacity: int) -> Any:
-    reservoir = subsample.draw(jax.random.fold_in(key, number), rows, capacity)
-    # Each block fills the slots from where the last one stopped.
-    offset = (number % capacity) * (len(rows) % capacity) % capacity
-    found = take_census(rows), jax.tree.map(lambda a: jnp.roll(a, offset, axis=0), reservoir)
-    return found if total is None else (total[0].merge(found[0]), total[1].merge(found[1]))
-
-
 _prepare = compiled(6)(prepare)
 _revive = compiled()(revive)
 _report = compiled()(implicit.report)
@@ -226,7 +134,7 @@ def _advance(state: loop.State, sums: Sums, spec: Spec, stopping: loop.Stopping)
     return loop.advance(state, seen, sums[1], spec, stopping)
 
 
-def _stepwise_pass(state: loop.State, source: _Source, problem: Problem) -> loop.State:
+def _stepwise_pass(state: loop.State, source: Source, problem: Problem) -> loop.State:
     """Stepwise EM, with the sample standing in for the rows that this pass has not yet reached.
 
     The statistics then always describe the whole stream, so sorted data cannot drag the model.
