@@ -253,6 +253,15 @@ def test_a_single_start_that_collapses_is_restarted():
     assert not any(fit.floored.any() for fit in restarted)
 
 
+@pytest.mark.parametrize(("n", "n_init"), [(40, None), (30, 1)])
+def test_few_rows_and_a_spare_component_give_no_splinter(n, n_init):
+    # Four sound full covariances need 32 rows, so most trials have a suspect.
+    for seed in range(15):
+        fit = fit_padded(X3[0 if n_init else 60 * seed :][:n], 4, seed, n_init=n_init)
+        assert fit.converged
+        assert not fit.floored.any()
+
+
 def test_iris_reaches_its_known_optimum_from_every_seed():
     for seed in range(10):
         assert gj.fit(jax.random.key(seed), load_iris().data, 3).log_likelihood == pytest.approx(

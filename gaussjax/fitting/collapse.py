@@ -19,6 +19,11 @@ RESTARTS = 3
 
 _THIN = 50.0**2  # A deviation 50 times under the local spread.
 
+_HANDFUL = 5.5
+
+# In nats: about what a spare component gains by shrinking. A far outlier's gains much more.
+_TOLL = 30
+
 
 class Candidate(NamedTuple):
     mixture: Mixture
@@ -26,11 +31,16 @@ class Candidate(NamedTuple):
     suspect: Bool[Array, " k"]
 
 
-def _is_near(mixture: Mixture, hosts: Bool[Array, " k"], scale: Storage) -> Bool[Array, " k"]:
-    """Which components have their mean inside another that is a host, given these covariances."""
+def _holds(mixture: Mixture, scale: Storage) -> Bool[Array, "k k"]:
+    """Whether component i, given these covariances, has the mean of another, j, inside it."""
     distances = (scale.whitener()(mixture.means.T[None] - mixture.means[..., None]) ** 2).sum(1)
     inside = distances < (mixture.n_features**0.5 + 3) ** 2
-    return (inside & hosts[:, None] & ~jnp.eye(len(hosts), dtype=bool)).any(0)
+    return inside & ~jnp.eye(mixture.n_components, dtype=bool)
+
+
+def _is_near(mixture: Mixture, hosts: Bool[Array, " k"], scale: Storage) -> Bool[Array, " k"]:
+    """Which components have their mean inside one of the hosts."""
+    return (_holds(mixture, scale) & hosts[:, None]).any(0)
 
 
 def judge(
@@ -59,19 +69,28 @@ def judge(
     widening = jnp.where(suspect, 1, jnp.where(floored, 1 / _THIN, 0)).astype(typical.dtype)
     unearned = (scale.widen(widening[:, None] * typical).log_det - scale.log_det) / 2
     score = objective - weight * (mixture.weights * unearned).sum(where=widening > 0)
-    score -= suspect.astype(score.dtype).sum() * mixture.n_features * weight / n_rows
+    # Where every fit has a suspect, the smallest would cost least. So one that is floored for want
+    # of rows pays a toll, if it lies anywhere near another or spans the gap between two.
+    close = _holds(mixture, scale.widen(typical))
+    splinter = used & floored & (rows < fewest - 0.01) & ((close | close.T) & used[:, None]).any(0)
+    fines = jnp.where(suspect, mixture.n_features, 0) + jnp.where(splinter, _TOLL, 0)
+    score -= fines.sum().astype(score.dtype) * weight / n_rows
     return Candidate(mixture, jnp.where(jnp.isnan(score), -jnp.inf, score), suspect)
 
 
-def lost(mixture: Mixture, problem: Problem) -> Bool[Array, " k"]:
+def _lost(mixture: Mixture, problem: Problem) -> Bool[Array, " k"]:
     """Which components are empty, or rest on the floor inside a sound one."""
     spec, weights, scale = problem.spec, mixture.weights, mixture.components.scale
     assert spec.floor is not None
-    failing, empty = spec.floor.touches(scale, spec.structure) & (weights > 0), False
+    rows, used = weights * problem.census.n_rows, weights > 0
+    failing, empty = spec.floor.touches(scale, spec.structure) & used, False
     if not spec.anchored:  # What a prior or a frozen value holds in place may well have no rows.
-        failing |= weights * problem.census.n_rows < 0.01
+        failing |= rows < 0.01
         empty = weights < jnp.finfo(weights.dtype).eps ** 2
-    found = empty | (failing & _is_near(mixture, (weights > 0) & ~failing, scale))
+    # A handful of rows must stand further off, as their going has left their host thinner.
+    wide = scale.widen(jnp.broadcast_to(spec.floor.spread**2 / 4, mixture.means.shape))
+    inside = jnp.where(rows[None] < _HANDFUL, _holds(mixture, wide), _holds(mixture, scale))
+    found = empty | (failing & (inside & (used & ~failing)[:, None]).any(0))
     return found if spec.active is None else found & spec.active
 
 
@@ -111,7 +130,7 @@ def release(found: Candidate, spec: Spec, movable: bool) -> Mixture:
 def revive(state: loop.State, problem: Problem, stopping: loop.Stopping) -> loop.State:
     """Sets a finished loop going again with its lost components restarted, or else reports them."""
     mixture = state.best
-    which = lost(mixture, problem)
+    which = _lost(mixture, problem)
     failed = ~state.running & (state.status <= int(Status.MAX_ITER)) & which.any()
     reported = replace(state, status=jnp.where(failed, int(Status.COLLAPSED), state.status))
     if problem.spec.anchored:

@@ -79,15 +79,12 @@ def prepare(
 ) -> tuple[Problem, loop.State]:
     """The problem with its floor, and the first state of the loop over all the rows."""
     problem = replace(problem, spec=_with_floor(problem.spec, sample, problem.census))
-    restarts = jnp.int32(collapse.RESTARTS)
     if init is None:
         init = _find_start(key, sample, problem, k, n_trials)
         blank = search.blank(k, init.n_features, init.means.dtype, init.structure)
         init = choose((problem.fault(k) < 0) & init.is_valid(), init, blank)
-        # A collapse that survived the search's own restarts would survive these too.
-        varied = (n_trials == 0) | (n_trials > starts.N_VIEWS)
-        restarts = jnp.where(varied & collapse.lost(init, problem).any(), 0, restarts)
-    return problem, replace(begin_from(init, problem, stopping), restarts=restarts)
+    state = begin_from(init, problem, stopping)
+    return problem, replace(state, restarts=jnp.int32(collapse.RESTARTS))
 
 
 @compiled(5, 6)
