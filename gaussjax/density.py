@@ -90,42 +90,41 @@ def _jointly(means: Array, covariances: Array, chunk: Rows) -> Observation:
     With P = T⁻¹ on the cells seen, the true row has mean μ + Σ P (x − μ) and covariance Σ − Σ P Σ.
     """
     seen, x, residual = _seen(means, chunk)
-    both = seen[:, :, None] & seen[:, None]
-    total = covariances[..., None]
+    d = means.shape[1]
+    (i, j), place = linalg.triangle(d)
+    both = (seen[0, i] & seen[0, j])[:, None]
+    total = covariances[:, i, j].T[..., None]
     if chunk.noise is not None:
         noise = linalg.embed(chunk.noise) if chunk.noise.ndim == 2 else chunk.noise
-        total = total + jnp.moveaxis(linalg.symmetrise(noise), 0, -1)[None]
-    identity = jnp.eye(means.shape[1], dtype=means.dtype)[None, ..., None]
-    inverse, log_det = _sweep(jnp.where(both, total, identity))
-    solved = (inverse * residual[:, None]).sum(2)
+        total = total + linalg.symmetrise(noise)[:, i, j].T[:, None]
+    inverse, log_det = _sweep(jnp.where(both, total, (i == j)[:, None, None]), d)
+    solved = (inverse[place] * residual.swapaxes(0, 1)[None]).sum(1).swapaxes(0, 1)
     size = seen.astype(x.dtype).sum(1)
     expected = means[..., None] + linalg.matmul(covariances, solved)
     if chunk.noise is None:
         expected = jnp.where(seen, x, expected)
 
     def uncertainty(weights: Array) -> Array:
-        summed = linalg.einsum("kijc,kc->kij", jnp.where(both, inverse, 0), weights)
+        summed = linalg.einsum("pkc,kc->kp", jnp.where(both, inverse, 0), weights)[:, place]
         learnt = linalg.matmul(linalg.matmul(covariances, summed), covariances)
         return weights.sum(-1)[:, None, None] * covariances - learnt
 
     return Observation(log_normal(size, log_det, (solved * residual).sum(1)), expected, uncertainty)
 
 
-def _sweep(a: Float[Array, "k d d c"]) -> tuple[Float[Array, "k d d c"], Float[Array, "k c"]]:
-    """Inverses and log-determinants by the sweep operator, with every row in its own lane."""
+def _sweep(a: Float[Array, "p k c"], d: int) -> tuple[Float[Array, "p k c"], Float[Array, "k c"]]:
+    """Inverses and log-determinants of packed matrices, with every row in its own lane."""
+    (i, j), place = linalg.triangle(d)
 
-    def sweep_one(state: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], None]:
-        a, log_det = state
-        here = (jnp.arange(a.shape[1]) == j)[None, :, None]
-        pivot = a[:, j, j]
-        column = jnp.where(here, -1, a[:, j])
-        rest = jnp.where(here[:, :, None] | here[:, None], 0, a)
-        swept = rest - column[:, :, None] * (column / pivot[:, None])[:, None]
-        return (swept, log_det + jnp.log(pivot)), None
+    def sweep_one(a: Array, n: Array) -> tuple[Array, Array]:
+        column = a[jnp.asarray(place)[n]]
+        pivot = column[n]
+        column = jnp.where((jnp.arange(d) == n)[:, None, None], -1, column)
+        rest = jnp.where(((i == n) | (j == n))[:, None, None], 0, a)
+        return rest - column[i] * (column / pivot[None])[j], pivot
 
-    start = (a, jnp.zeros_like(a[:, 0, 0]))
-    (swept, log_det), _ = lax.scan(sweep_one, start, jnp.arange(a.shape[1]))
-    return -swept, log_det
+    swept, pivots = lax.scan(sweep_one, a, jnp.arange(d))
+    return -swept, jnp.log(pivots).sum(0)
 
 
 def query_rows(

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
@@ -59,6 +60,14 @@ def embed(v: Float[Array, "... d"]) -> Square:
     """The diagonal matrices that hold `v`."""
     shape = (*v.shape, v.shape[-1])
     return jnp.where(jnp.broadcast_to(jnp.eye(shape[-1], dtype=bool), shape), v[..., None], 0)
+
+
+def triangle(d: int) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
+    """Packs symmetric matrices: `packed = a[i, j]` is the upper triangle, and `a = packed[place]`."""
+    i, j = np.triu_indices(d)
+    place = np.zeros((d, d), np.int32)
+    place[i, j] = place[j, i] = np.arange(len(i))
+    return (i, j), place
 
 
 def identity_like(a: Square) -> Square:

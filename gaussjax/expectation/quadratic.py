@@ -46,7 +46,7 @@ def expect(mixture: Mixture, precision: Scatter, rows: Rows) -> tuple[Statistics
     centre, (k, d), dense = mixture.mean, mixture.means.shape, precision.ndim == 3
     offsets = mixture.means - centre[None]
     # The features are y_i y_j for these pairs, where y = (1, x − centre). They begin with y itself.
-    i, j = np.triu_indices(d + 1)
+    (i, j), place = linalg.triangle(d + 1)
     if dense:
         pull = linalg.matvec(precision, offsets)
         halves = np.where(i == j, 0.5, 1).astype(centre.dtype)[None, d + 1 :]
@@ -69,11 +69,6 @@ def expect(mixture: Mixture, precision: Scatter, rows: Rows) -> tuple[Statistics
 
     sums, log_likelihood = fold_rows(summarise, rows, coefficients.shape[1] + 2 * k)
     sums = sums.T
-    if dense:
-        place = np.zeros((d + 1, d + 1), np.int32)
-        place[i, j] = place[j, i] = np.arange(len(i))
-        second = sums[:, place[1:, 1:]]
-    else:
-        second = sums[:, d + 1 :]
+    second = sums[:, place[1:, 1:]] if dense else sums[:, d + 1 :]
     moments = Moments(sums[:, 0], sums[:, 1 : d + 1], second)
     return moments.centred(jnp.broadcast_to(centre, (k, d))), log_likelihood
