@@ -63,7 +63,7 @@ def embed(v: Float[Array, "... d"]) -> Square:
 
 
 def triangle(d: int) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
-    """Packs symmetric matrices: `packed = a[i, j]` is the upper triangle, and `a = packed[place]`."""
+    """Packs symmetric matrices: `packed = a[i, j]` is the upper half, and `a = packed[place]`."""
     i, j = np.triu_indices(d)
     place = np.zeros((d, d), np.int32)
     place[i, j] = place[j, i] = np.arange(len(i))
