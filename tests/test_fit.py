@@ -119,12 +119,10 @@ def test_more_columns_than_rows():
 
 def test_a_derived_column_does_not_change_the_clusters():
     x = np.where(GROUPS[:, None] == 0, 0.3 * X + [3, 2], X - 0.7 * CENTRES[GROUPS])
-    plain, derived = fit_padded(x, 3), fit_padded(np.c_[x, x.sum(1)], 3)
-    close(
-        (derived.mixture.weights, derived.mixture.means[:, :2]),
-        (plain.mixture.weights, plain.mixture.means),
-        3e-3,
-    )
+    plain = fit_padded(x, 3).mixture
+    for seed in range(10):
+        derived = fit_padded(np.c_[x, x.sum(1)], 3, seed).mixture.marginal([0, 1])
+        close(parameters(derived), parameters(plain), 1.5e-3)
 
 
 @given(powers=st.lists(st.floats(-12, 12), min_size=3, max_size=3), shift=st.floats(-100, 100))

@@ -67,8 +67,10 @@ class Floor:
         flat = (width == 0).astype(x.dtype)
         if structure.dense and sample.complete:
             directions = _flat_directions(x, spread, max(resolution, 1e-9))
-            flat = max(30 * resolution, 1e-6) * linalg.gram(spread[:, None] * directions)
-            return Floor(spread, flat)
+            # A share c of the spread² widens the columns by c, and rounds by eps / c, differently
+            # in each component, which tilts the responsibilities. They balance at √eps.
+            share = max(30 * resolution, float(limits.eps) ** 0.5, 1e-6)
+            return Floor(spread, share * linalg.gram(spread[:, None] * directions))
         return Floor(spread, 1e-4 * flat * spread**2)
 
     def _least(self, variances: Float[Array, "k d"], dense: bool) -> Float[Array, "k d"]:
