@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 .PRECIOUS: $(VENV)/.has-%
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
 demo: $(VENV)/.has-demo
