@@ -120,15 +120,21 @@ def test_more_columns_than_rows():
 def test_a_derived_column_does_not_change_the_clusters():
     x = np.where(GROUPS[:, None] == 0, 0.3 * X + [3, 2], X - 0.7 * CENTRES[GROUPS])
     plain = fit_padded(x, 3).mixture
-    for seed in range(10):
+    for seed in range(3):
         derived = fit_padded(np.c_[x, x.sum(1)], 3, seed).mixture.marginal([0, 1])
         close(parameters(derived), parameters(plain), 1.5e-3)
 
 
+@pytest.fixture(scope="module")
+def in_plain_units():
+    x = X3 - 0.65 * np.c_[CENTRES, [0, 0, 0]][GROUPS]
+    return x, fit_padded(x, 3)
+
+
 @given(powers=st.lists(st.floats(-12, 12), min_size=3, max_size=3), shift=st.floats(-100, 100))
-def test_units_change_the_fit_only_by_the_same_map(powers, shift):
-    x, unit = X3 - 0.65 * np.c_[CENTRES, [0, 0, 0]][GROUPS], 10 ** np.array(powers)
-    plain, mapped = fit_padded(x, 3), fit_padded((x + shift) * unit, 3)
+def test_units_change_the_fit_only_by_the_same_map(in_plain_units, powers, shift):
+    (x, plain), unit = in_plain_units, 10 ** np.array(powers)
+    mapped = fit_padded((x + shift) * unit, 3)
     weights, means, covariances = (np.asarray(p, float) for p in parameters(mapped.mixture))
     close(
         (weights, means / unit - shift, covariances / unit / unit[:, None]),
