@@ -46,7 +46,8 @@ def expect(mixture: Mixture, precision: Scatter, rows: Rows) -> tuple[Statistics
     centre, (k, d), dense = mixture.mean, mixture.means.shape, precision.ndim == 3
     offsets = mixture.means - centre[None]
     # The features are y_i y_j for these pairs, where y = (1, x − centre). They begin with y itself.
-    (i, j), place = linalg.triangle(d + 1)
+    # A diagonal model has no pairs, and must not pay D² to list them.
+    (i, j), place = linalg.triangle(d + 1 if dense else 0)
     if dense:
         pull = linalg.matvec(precision, offsets)
         halves = np.where(i == j, 0.5, 1).astype(centre.dtype)[None, d + 1 :]

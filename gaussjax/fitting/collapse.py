@@ -19,7 +19,7 @@ RESTARTS = 3
 
 _THIN = 50.0**2  # A deviation 50 times under the local spread.
 
-_HANDFUL = 5.5
+_HANDFUL = 5.5  # Rows.
 
 # In nats: about what a spare component gains by shrinking. A far outlier's gains much more.
 _TOLL = 30
@@ -61,7 +61,8 @@ def judge(
     # Among many rows, a handful will line up by chance, far more thinly than any real cluster.
     thinness = (scale.precisions * typical).sum(-1)
     thin = thinness > jnp.maximum(_THIN, 10 * jnp.where(used, thinness, jnp.inf).min())
-    suspect = (rows < fewest - 0.01) | (thin & (rows < 4 * fewest))
+    too_few = rows < fewest - 0.01
+    suspect = too_few | (thin & (rows < 4 * fewest))
     suspect |= floored & _is_near(mixture, used, scale.widen(typical / 4))
     suspect = suspect if spec.active is None else suspect & spec.active
 
@@ -72,7 +73,7 @@ def judge(
     # Where every fit has a suspect, the smallest would cost least. So one that is floored for want
     # of rows pays a toll, if it lies anywhere near another or spans the gap between two.
     close = _holds(mixture, scale.widen(typical))
-    splinter = used & floored & (rows < fewest - 0.01) & ((close | close.T) & used[:, None]).any(0)
+    splinter = used & floored & too_few & ((close | close.T) & used[:, None]).any(0)
     fines = jnp.where(suspect, mixture.n_features, 0) + jnp.where(splinter, _TOLL, 0)
     score -= fines.sum().astype(score.dtype) * weight / n_rows
     return Candidate(mixture, jnp.where(jnp.isnan(score), -jnp.inf, score), suspect)
