@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from gaussjax.core.pytree import choose, take
@@ -136,7 +137,11 @@ def revive(state: loop.State, problem: Problem, stopping: loop.Stopping) -> loop
     reported = replace(state, status=jnp.where(failed, int(Status.COLLAPSED), state.status))
     if problem.spec.anchored:
         return reported
-    start = _restart(mixture, which, (mixture.weights > 0) & ~which, RESTARTS - state.restarts)
-    kept = {"n_passes": state.n_passes, "history": state.history, "restarts": state.restarts - 1}
+
+    def restarted() -> loop.State:
+        start = _restart(mixture, which, (mixture.weights > 0) & ~which, RESTARTS - state.restarts)
+        kept = {"n_passes": state.n_passes, "history": state.history}
+        return replace(loop.begin(start, stopping), **kept, restarts=state.restarts - 1)
+
     again = failed & (state.restarts > 0) & (state.n_passes < stopping.max_iter)
-    return choose(again, replace(loop.begin(start, stopping), **kept), reported)
+    return lax.cond(again, restarted, lambda: reported)

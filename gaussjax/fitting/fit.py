@@ -10,7 +10,7 @@ from gaussjax.fitting.blocks import BLOCK_BYTES, BY_ROW
 from gaussjax.fitting.options import Options
 from gaussjax.fitting.problem import pose
 from gaussjax.fitting.result import Fit
-from gaussjax.fitting.solver import check_request, solve
+from gaussjax.fitting.solver import check_request, solver_for
 from gaussjax.fitting.stream import fit_stream
 from gaussjax.mixture import Mixture
 
@@ -64,4 +64,5 @@ def fit(
         )
     problem, init = pose(x, init or k, options)
     stopping = loop.Stopping.of(max_iter, tol, problem.rows.x.dtype, accelerate, criterion)
+    solve = solver_for(problem, k, (key, init, stopping))
     return solve(key, problem, init, stopping, n_trials, k, on_unconverged)[0]

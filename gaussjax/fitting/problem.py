@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from gaussjax.core import inputs
+from gaussjax.core import effort, inputs
 from gaussjax.core.pytree import is_concrete, pytree
 from gaussjax.core.rows import Rows
 from gaussjax.fitting.census import Census, refuse, take_census
@@ -67,7 +67,7 @@ def pose(
                 rows = replace(rows, missing=bool(jnp.isnan(rows.x).any()))
         return Problem(rows, spec, take_census(rows)), model
     with inputs.eagerly(rows):
-        census = take_census(rows)
+        census = effort.matched(take_census, rows, 4 * rows.x.size)(rows)
     found = jax.device_get(census)
     if options.get("missing") is None:
         rows = replace(rows, missing=bool(found.has_nan))

@@ -24,12 +24,16 @@ _TRIAL_TOL = 0.01
 _WORK = 2.5e7
 
 
+def step_cost(n_rows: Any, k: Any, d: int, structure: Structure) -> Any:
+    """About the arithmetic in one step of EM."""
+    return n_rows * k * ((d + 4) ** 2 if structure.dense else 8 * (d + 4))
+
+
 def default_trials(
     n_rows: Array, n_sampled: Array, k: Array, d: int, structure: Structure
 ) -> Array:
     """Many where a trial is cheap and optima are plentiful, and few on large data."""
-    cost = n_sampled * k * ((d + 4) ** 2 if structure.dense else 8 * (d + 4))
-    trials = _WORK / cost * jnp.minimum(1, 1e4 / n_rows)
+    trials = _WORK / step_cost(n_sampled, k, d, structure) * jnp.minimum(1, 1e4 / n_rows)
     return jnp.where(k > 1, trials.clip(6, 160), 1).astype(jnp.int32)
 
 

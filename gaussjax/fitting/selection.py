@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from gaussjax.fitting.census import take_census
 from gaussjax.fitting.options import Options, pack_spec
 from gaussjax.fitting.problem import pose
 from gaussjax.fitting.result import Fit, Status
-from gaussjax.fitting.solver import check_request, solve
+from gaussjax.fitting.solver import check_request, solver_for
 from gaussjax.mixture import Mixture
 from gaussjax.structures import Structure
 
@@ -131,8 +132,10 @@ def select(
         training, held, whole = (replace(whole, rows=r, census=take_census(r)) for r in parts)
 
     def attempt(problem: Any, kind: str | Structure, k: int) -> tuple[Fit, Any]:
-        spec = replace(specs[kind], active=jnp.asarray(np.arange(width) < k))
-        return solve(key, replace(problem, spec=spec), None, stopping, n_trials, width, "nan")
+        spec = replace(specs[kind], active=jax.device_put(np.arange(width) < k))
+        problem = replace(problem, spec=spec)
+        solve = solver_for(problem, width, (key, stopping), len(counts))
+        return solve(key, problem, None, stopping, n_trials, width, "nan")
 
     candidates = [(kind, k) for kind in kinds for k in counts]
     results = []
@@ -151,8 +154,12 @@ def select(
         raise ValueError(status.message)
     kind, k = candidates[winner]
     fit = attempt(whole, kind, k)[0] if criterion == "heldout" else results[winner][0]
-    fit = replace(fit, mixture=take(fit.mixture, slice(k)), floored=fit.floored[:k])
-    return Selection(fit, k, kind, criterion, table)
+    return Selection(_without_padding(fit, k), k, kind, criterion, table)
+
+
+@partial(jax.jit, static_argnums=1)
+def _without_padding(fit: Fit, k: int) -> Fit:
+    return replace(fit, mixture=take(fit.mixture, slice(k)), floored=fit.floored[:k])
 
 
 def _record(fit: Fit, score: Array, criterion: str, rows: Rows) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The compiled program behind `fit`: sample, floor, search, and EM on all the rows."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from gaussjax.core import inputs
+from gaussjax.core import effort, inputs
 from gaussjax.core.batching import in_blocks
 from gaussjax.core.devices import compiled
 from gaussjax.core.pytree import choose, take
@@ -85,6 +86,13 @@ def prepare(
         init = choose((problem.fault(k) < 0) & init.is_valid(), init, blank)
     state = begin_from(init, problem, stopping)
     return problem, replace(state, restarts=jnp.int32(collapse.RESTARTS))
+
+
+def solver_for(problem: Problem, k: int, others: Any, n_calls: int = 1) -> Callable:
+    """`solve`, compiled to suit so many calls with this problem and these other arguments."""
+    (n, d), complete = problem.rows.x.shape, problem.rows.complete
+    work = n_calls * search.step_cost(n, k, d, problem.spec.structure) * (1 if complete else d)
+    return effort.matched(solve, problem.rows, work, (problem, others), static=(5, 6))
 
 
 @compiled(5, 6)

@@ -5,6 +5,7 @@ mclust's fourteen structures, with full (VVV), tied (EEE), diagonal (VVI) and sp
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -120,6 +121,11 @@ class Pooled(Structure):
         if unit is None:
             return for_all(Diagonal(deviation(logs)), k)
         return for_all(Cholesky(deviation(logs)[..., None] * unit), k)
+
+    def unit(self, k: int, d: int, dtype: Any) -> Storage:
+        if self.full:
+            return Cholesky(linalg.embed(jnp.ones((k, d), dtype)))
+        return super().unit(k, d, dtype)
 
     def unconstrain(self, scale: Storage) -> Raw:
         logs = jnp.log(scale.variances) / 2
