@@ -97,10 +97,10 @@ def _jointly(means: Array, covariances: Array, chunk: Rows) -> Observation:
     if chunk.noise is not None:
         noise = linalg.embed(chunk.noise) if chunk.noise.ndim == 2 else chunk.noise
         total = total + linalg.symmetrise(noise)[:, i, j].T[:, None]
-    inverse, log_det = _sweep(jnp.where(both, total, (i == j)[:, None, None]), d)
-    solved = (inverse[place] * residual.swapaxes(0, 1)[None]).sum(1).swapaxes(0, 1)
+    total = jnp.where(both, total, (i == j)[:, None, None])
+    inverse, solved, distance, log_det = _sweep(total, residual.swapaxes(0, 1))
     size = seen.astype(x.dtype).sum(1)
-    expected = means[..., None] + linalg.matmul(covariances, solved)
+    expected = means[..., None] + linalg.matmul(covariances, solved.swapaxes(0, 1))
     if chunk.noise is None:
         expected = jnp.where(seen, x, expected)
 
@@ -109,22 +109,28 @@ def _jointly(means: Array, covariances: Array, chunk: Rows) -> Observation:
         learnt = linalg.matmul(linalg.matmul(covariances, summed), covariances)
         return weights.sum(-1)[:, None, None] * covariances - learnt
 
-    return Observation(log_normal(size, log_det, (solved * residual).sum(1)), expected, uncertainty)
+    return Observation(log_normal(size, log_det, distance), expected, uncertainty)
 
 
-def _sweep(a: Float[Array, "p k c"], d: int) -> tuple[Float[Array, "p k c"], Float[Array, "k c"]]:
-    """Inverses and log-determinants of packed matrices, with every row in its own lane."""
-    (i, j), place = linalg.triangle(d)
+def _sweep(total: Float[Array, "p k c"], r: Float[Array, "d k c"]) -> tuple[Array, ...]:
+    """T⁻¹, T⁻¹ r, rᵀ T⁻¹ r and ln det T for packed matrices, with every row in its own lane.
 
-    def sweep_one(a: Array, n: Array) -> tuple[Array, Array]:
+    Sweeping each pivot of T turns [[0, rᵀ], [r, T]] into [[−rᵀ T⁻¹ r, rᵀ T⁻¹], [T⁻¹ r, −T⁻¹]].
+    """
+    size = len(r) + 1
+    (i, j), place = linalg.triangle(size)
+
+    def sweep_one(state: tuple[Array, Array], n: Array) -> tuple[tuple[Array, Array], None]:
+        a, log_det = state
         column = a[jnp.asarray(place)[n]]
         pivot = column[n]
-        column = jnp.where((jnp.arange(d) == n)[:, None, None], -1, column)
+        column = jnp.where((jnp.arange(size) == n)[:, None, None], -1, column)
         rest = jnp.where(((i == n) | (j == n))[:, None, None], 0, a)
-        return rest - column[i] * (column / pivot[None])[j], pivot
+        return (rest - column[i] * (column / pivot[None])[j], log_det + jnp.log(pivot)), None
 
-    swept, pivots = lax.scan(sweep_one, a, jnp.arange(d))
-    return -swept, jnp.log(pivots).sum(0)
+    bordered = jnp.concatenate([jnp.zeros_like(r[:1]), r, total])
+    (swept, log_det), _ = lax.scan(sweep_one, (bordered, jnp.zeros_like(r[0])), jnp.arange(1, size))
+    return -swept[size:], swept[1:size], -swept[0], log_det
 
 
 def query_rows(
