@@ -31,8 +31,8 @@ class Moments:
     def of(
         d: Float[Array, "... d c"], w: Float[Array, "... c"], dense: bool, probe: Probe = None
     ) -> "Moments":
-        if dense and probe is None and d.shape[-2] == 2 < d.shape[-1]:
-            # A product of matrices as narrow as these leaves most of the vector lanes idle.
+        if dense and probe is None and d.shape[-2] == 2 < d.shape[-1] <= 1024:
+            # A product of matrices as small as these leaves most of the vector lanes idle.
             second = linalg.einsum("...ijc,...c->...ij", d[..., None, :] * d[..., None, :, :], w)
             return Moments(w.sum(-1), linalg.matvec(d, w), second)
         weighted = d * w[..., None, :]

@@ -1,8 +1,13 @@
 """Elementwise operations whose values and derivatives stay finite at zero."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+# XLA is slow to reduce a short first axis, so one this short is combined a slice at a time.
+FEW = 16
 
 
 def safe_divide(numerator: Array, denominator: Array) -> Array:
@@ -30,7 +35,8 @@ def normalise(
     log_joint: Float[Array, "k ..."],
 ) -> tuple[Float[Array, "k ..."], Float[Array, "..."]]:
     """Bayes' rule along the first axis: the posterior, and the log of the evidence (M3)."""
-    peak = jax.lax.stop_gradient(log_joint.max(0))
+    few, fixed = len(log_joint) <= FEW, jax.lax.stop_gradient(log_joint)
+    peak = reduce(lambda a, b: jnp.where(a > b, a, b), fixed) if few else fixed.max(0)
     joint = jnp.exp(log_joint - peak[None])
-    total = joint.sum(0)
+    total = reduce(jnp.add, joint) if few else joint.sum(0)
     return joint * (1 / total)[None], peak + jnp.log(total)

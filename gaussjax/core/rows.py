@@ -17,9 +17,13 @@ T = TypeVar("T")
 
 # Bytes of scratch space for a chunk, and the most rows that it takes. A CPU wants the chunk in its
 # cache. An accelerator wants enough work in each kernel to hide the launch.
-_CPU = (6 << 20, 4000)
+_CPU = (3 << 20, 4000)
 _ACCELERATOR = (256 << 20, 1 << 20)
 _FEWEST_ROWS = 64
+
+# XLA shares a kernel between cores only if it is long, but is many times slower to reduce a short
+# axis of a long chunk. So chunks this long are only for work that has no such reduction.
+_LONG_ROWS = 16_000
 
 # A row of zero weight keeps values below this, so the derivative by its weight is the true one.
 _HARMLESS = 1e12
@@ -58,7 +62,11 @@ def add(a: T, b: T) -> T:
 
 
 def _sized(
-    run: Callable[[int], T], rows: Rows, floats_per_row: int, fewest: int = _FEWEST_ROWS
+    run: Callable[[int], T],
+    rows: Rows,
+    floats_per_row: int,
+    fewest: int = _FEWEST_ROWS,
+    long: bool = False,
 ) -> T:
     """Calls `run` with the number of rows in a chunk, on whichever device this is compiled for."""
     if rows.chunk_size is not None:
@@ -71,7 +79,7 @@ def _sized(
         # An odd number of cache lines, or the rows of a transposed chunk would evict each other.
         return min(16 * (math.ceil(even / 16) | 1) if even > 128 else even, len(rows))
 
-    cpu, accelerator = size(*_CPU), size(*_ACCELERATOR)
+    cpu, accelerator = size(_CPU[0], _LONG_ROWS if long else _CPU[1]), size(*_ACCELERATOR)
     if cpu == accelerator:
         return run(cpu)
     return lax.platform_dependent(cpu=lambda: run(cpu), default=lambda: run(accelerator))
@@ -109,6 +117,7 @@ def fold_rows(
     rows: Rows,
     floats_per_row: int,
     merge: Callable[[T, T], T] = add,
+    long: bool = False,
 ) -> T:
     """Merges `summarise(chunk, row_numbers)` over all chunks, on all devices.
 
@@ -138,7 +147,7 @@ def fold_rows(
 
             return merge_all(jax.checkpoint(part, prevent_cse=False), math.ceil(len(local) / size))
 
-        return _sized(run, local, floats_per_row)
+        return _sized(run, local, floats_per_row, long=long)
 
     if len(rows) == 0:
         return summarise(rows, jnp.zeros(0, jnp.int32))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from gaussjax.core import linalg
-from gaussjax.core.numerics import safe_log
+from gaussjax.core.numerics import FEW, safe_log
 from gaussjax.core.rows import Rows, fold_rows
 from gaussjax.density import log_normal
 from gaussjax.expectation.centred import assign
@@ -21,6 +21,9 @@ from gaussjax.structures import LowRank, Structure
 # Terms of size B round to about eps · B / √D in any one direction. This keeps that under 1e-4 of
 # a variance in float32.
 _LARGEST_TERMS = 512
+
+# From this many columns on, a row fills the vector lanes as it lies.
+_WIDE = 48
 
 
 def suits(mixture: Mixture, rows: Rows, structure: Structure) -> bool:
@@ -59,16 +62,18 @@ def expect(mixture: Mixture, precision: Scatter, rows: Rows) -> tuple[Statistics
     coefficients = jnp.hstack([constant[:, None], pull, -curvature])
 
     def summarise(chunk: Rows, _: Array) -> tuple[Array, Array]:
-        x = chunk.x - centre[None]
+        x, ones = chunk.x - centre[None], jnp.ones((1, len(chunk)), centre.dtype)
         if dense:  # Transposed first, the rows of y are contiguous and their products vectorise.
-            y = jnp.vstack([jnp.ones((1, len(x)), x.dtype), x.T])
+            y = jnp.vstack([ones, x.T])
             features = y[i] * y[j]
+        elif d < _WIDE:
+            features = jnp.vstack([ones, x.T, x.T**2])
         else:
-            features = jnp.hstack([jnp.ones((len(x), 1), x.dtype), x, x * x]).T
+            features = jnp.hstack([ones.T, x, x * x]).T
         weights, log_likelihood = assign(linalg.matmul(coefficients, features), chunk)
         return linalg.einsum("fc,kc->fk", features, weights), log_likelihood
 
-    sums, log_likelihood = fold_rows(summarise, rows, coefficients.shape[1] + 2 * k)
+    sums, log_likelihood = fold_rows(summarise, rows, coefficients.shape[1] + 2 * k, long=k <= FEW)
     sums = sums.T
     second = sums[:, place[1:, 1:]] if dense else sums[:, d + 1 :]
     moments = Moments(sums[:, 0], sums[:, 1 : d + 1], second)
