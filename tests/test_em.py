@@ -1,4 +1,5 @@
 import re
+import tracemalloc
 import warnings
 
 import chex
@@ -160,6 +161,30 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(x64):
             start(c), x[rows], labels=labels[rows], sample_weight=weights[rows]
         )
         close(part(np.s_[:]), part(np.s_[:1500]).merge(part(np.s_[1500:])))
+
+
+@pytest.mark.parametrize(
+    ("d", "k", "covariance"), [(1, 3, "diag"), (50, 17, "diag"), (2, 16, "full"), (2, 17, "full")]
+)
+def test_each_layout_of_the_quadratic_pass_gives_scipys_statistics(d, k, covariance, x64):
+    rng = np.random.default_rng(0)
+    x, variances = rng.standard_normal((17_001, d)), rng.uniform(1, 2, (k, d))
+    spreads = variances if covariance == "diag" else variances[..., None] * np.eye(d)
+    m = gj.Mixture.from_covariances(np.ones(k) / k, x[:k] / 3, spreads, covariance)
+    seen, r = gj.e_step(m, x), softmax(log_joint(m, x), 1)
+    means = r.T @ x / r.sum(0)[:, None]
+    close((seen.count, seen.mean), (r.sum(0), means))
+    close(seen.diagonal, r.T @ x**2 - r.sum(0)[:, None] * means**2)
+    close(seen.log_likelihood, log_likelihood(m, x))
+
+
+def test_tracing_a_diagonal_step_lists_no_pairs_of_columns():
+    m = gj.Mixture.from_variances([0.5, 0.5], np.zeros((2, 6000)), np.ones((2, 6000)))
+    tracemalloc.start()
+    jax.eval_shape(gj.e_step, m, shaped(3000, 6000))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6000**2
 
 
 def test_vmap_over_starts_and_data_gives_what_a_loop_gives(x64):

@@ -39,9 +39,16 @@ def _holds(mixture: Mixture, scale: Storage) -> Bool[Array, "k k"]:
     return inside & ~jnp.eye(mixture.n_components, dtype=bool)
 
 
-def _is_near(mixture: Mixture, hosts: Bool[Array, " k"], scale: Storage) -> Bool[Array, " k"]:
-    """Which components have their mean inside one of the hosts."""
-    return (_holds(mixture, scale) & hosts[:, None]).any(0)
+def _hosted(holds: Bool[Array, "k k"], hosts: Bool[Array, " k"]) -> Bool[Array, " k"]:
+    """Which components one of the hosts holds."""
+    return (holds & hosts[:, None]).any(0)
+
+
+def _widened(mixture: Mixture, spec: Spec, share: Float[Array, " k"] | float) -> Storage:
+    """The covariances, each with this share of the data's typical variance added."""
+    assert spec.floor is not None
+    shares = jnp.full_like(mixture.weights, share)
+    return mixture.components.scale.widen(shares[:, None] * spec.floor.spread[None] ** 2)
 
 
 def judge(
@@ -55,26 +62,25 @@ def judge(
     """
     assert spec.floor is not None
     scale, used = mixture.components.scale, mixture.weights > 0
-    typical = jnp.broadcast_to(spec.floor.spread**2, mixture.means.shape)
     fewest = 0 if spec.informed else spec.structure.fewest_rows(mixture.n_features)
     rows, floored = mixture.weights * n_rows, spec.floor.touches(scale, spec.structure)
 
     # Among many rows, a handful will line up by chance, far more thinly than any real cluster.
-    thinness = (scale.precisions * typical).sum(-1)
+    thinness = (scale.precisions * spec.floor.spread[None] ** 2).sum(-1)
     thin = thinness > jnp.maximum(_THIN, 10 * jnp.where(used, thinness, jnp.inf).min())
     too_few = rows < fewest - 0.01
     suspect = too_few | (thin & (rows < 4 * fewest))
-    suspect |= floored & _is_near(mixture, used, scale.widen(typical / 4))
+    suspect |= floored & _hosted(_holds(mixture, _widened(mixture, spec, 1 / 4)), used)
     suspect = suspect if spec.active is None else suspect & spec.active
 
     # A cluster that stands apart may well be constant in some column. It is only not infinitely so.
-    widening = jnp.where(suspect, 1, jnp.where(floored, 1 / _THIN, 0)).astype(typical.dtype)
-    unearned = (scale.widen(widening[:, None] * typical).log_det - scale.log_det) / 2
+    widening = jnp.where(suspect, 1, jnp.where(floored, 1 / _THIN, 0)).astype(rows.dtype)
+    unearned = (_widened(mixture, spec, widening).log_det - scale.log_det) / 2
     score = objective - weight * (mixture.weights * unearned).sum(where=widening > 0)
     # Where every fit has a suspect, the smallest would cost least. So one that is floored for want
     # of rows pays a toll, if it lies anywhere near another or spans the gap between two.
-    close = _holds(mixture, scale.widen(typical))
-    splinter = used & floored & too_few & ((close | close.T) & used[:, None]).any(0)
+    close = _holds(mixture, _widened(mixture, spec, 1))
+    splinter = used & floored & too_few & _hosted(close | close.T, used)
     fines = jnp.where(suspect, mixture.n_features, 0) + jnp.where(splinter, _TOLL, 0)
     score -= fines.sum().astype(score.dtype) * weight / n_rows
     return Candidate(mixture, jnp.where(jnp.isnan(score), -jnp.inf, score), suspect)
@@ -90,9 +96,9 @@ def _lost(mixture: Mixture, problem: Problem) -> Bool[Array, " k"]:
         failing |= rows < 0.01
         empty = weights < jnp.finfo(weights.dtype).eps ** 2
     # A handful of rows must stand further off, as their going has left their host thinner.
-    wide = scale.widen(jnp.broadcast_to(spec.floor.spread**2 / 4, mixture.means.shape))
+    wide = _widened(mixture, spec, 1 / 4)
     inside = jnp.where(rows[None] < _HANDFUL, _holds(mixture, wide), _holds(mixture, scale))
-    found = empty | (failing & (inside & (used & ~failing)[:, None]).any(0))
+    found = empty | (failing & _hosted(inside, used & ~failing))
     return found if spec.active is None else found & spec.active
 
 
@@ -121,11 +127,13 @@ def release(found: Candidate, spec: Spec, movable: bool) -> Mixture:
     assert spec.floor is not None
     mixture, _, suspect = found
     scale, sound = mixture.components.scale, (mixture.weights > 0) & ~suspect
-    wide = scale.widen(jnp.broadcast_to(spec.floor.spread**2, mixture.means.shape))
+    wide = _widened(mixture, spec, 1)
     widened = replace(mixture, components=Gaussian(mixture.means, choose(suspect, wide, scale)))
     if not movable:
         return widened
-    doomed = suspect & spec.floor.touches(scale, spec.structure) & _is_near(mixture, sound, wide)
+    doomed = (
+        suspect & spec.floor.touches(scale, spec.structure) & _hosted(_holds(mixture, wide), sound)
+    )
     return _restart(widened, doomed, sound)
 
 
