@@ -21,7 +21,8 @@ KINDS = ("full", "tied")
 
 @pytest.mark.parametrize("criterion", ["bic", "icl"])
 def test_the_true_model_is_chosen(criterion, capsys):
-    best = gj.select(KEY, X, covariance=KINDS, criterion=criterion, progress=criterion == "icl")
+    options = {"progress": True, "n_init": 20} if criterion == "icl" else {}
+    best = gj.select(KEY, X, covariance=KINDS, criterion=criterion, **options)
     assert (best.n_components, best.covariance, best.fit.mixture.means.shape) == (3, "tied", (3, 2))
     close(best.fit.bic, -2 * log_likelihood(best.fit.mixture, X) + 11 * np.log(len(X)), 1e-5)
     table = pd.DataFrame(best.table)
