@@ -266,6 +266,15 @@ def test_few_rows_and_a_spare_component_give_no_splinter(n, n_init):
         assert not fit.floored.any()
 
 
+def test_every_one_of_many_clusters_gets_a_component():
+    centres = 3 * np.random.default_rng(0).standard_normal((48, 32))
+    x, groups = blobs(0, centres, (50,) * 48)
+    for seed in range(2):
+        fit = gj.fit(jax.random.key(seed), x, 48, covariance="diag", n_init=3)
+        assert len(set(zip(groups, np.asarray(fit.mixture.predict(x)), strict=True))) == 48
+        close(fit.mixture.weights, np.full(48, 1 / 48), 1e-3)
+
+
 def test_iris_reaches_its_known_optimum_from_every_seed():
     for seed in range(10):
         assert gj.fit(jax.random.key(seed), load_iris().data, 3).log_likelihood == pytest.approx(

@@ -23,6 +23,7 @@ Labels = Int[Array, " m"]
 
 N_VIEWS = 4
 _LLOYD_STEPS = 4
+_TRIES = 4  # The rows tried at once as the next seed.
 
 
 class Dice(NamedTuple):
@@ -35,7 +36,8 @@ class Dice(NamedTuple):
 
     @staticmethod
     def roll(key: PRNGKeyArray, k: int, sample: Rows) -> "Dice":
-        (m, d), n = sample.x.shape, k * 4
+        # The last clusters to get a seed hold few of the rows, and so take many tries to find.
+        (m, d), n = sample.x.shape, k * _TRIES * min(math.ceil(k * k / 16), 8)
         uniform = jax.random.uniform(key, (n + d + 4 + m,), jnp.float32).astype(sample.x.dtype)
         seeds, *rest = jnp.split(uniform, [n, n + d, n + d + 4])
         return Dice(seeds.reshape(k, -1), *rest)
@@ -98,7 +100,8 @@ def k_means(x: Float[Array, "d m"], sample: Rows, active: Bool[Array, " k"], dic
 
     def seed(k: Array, nearest: Array) -> Array:
         odds = jnp.where(jnp.isinf(nearest), weights, weights * nearest)
-        tries = jax.vmap(lambda i: distance(x[:, i, None]))(_pick(odds, dice.seeds[k]))
+        picks = _pick(odds, dice.seeds[k])
+        tries = lax.map(lambda i: distance(x[:, i, None]), picks, batch_size=_TRIES)
         cost = (jnp.minimum(tries, nearest[None]) * weights[None]).sum(1)
         best = tries[jnp.where(jnp.isinf(nearest[0]), 0, cost.argmin())]
         if sample.labels is None:
