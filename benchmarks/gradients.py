@@ -5,6 +5,7 @@ import sys
 import jax
 import numpy as np
 import optax
+from gaussjax.fitting.optimize import likelihood
 from sklearn import datasets
 from sklearn.cluster import KMeans
 
@@ -12,8 +13,7 @@ import gaussjax as gj
 from benchmarks import harness
 from benchmarks.harness import awaited, best_of, scratch_megabytes
 from benchmarks.libraries import make_problem
-from gaussjax.core.rows import Rows
-from gaussjax.fitting.optimize import likelihood
+from gaussjax.data.rows import Rows
 
 
 def problem(*shape, separation=3.0):

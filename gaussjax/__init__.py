@@ -1,7 +1,22 @@
 """Gaussians and Gaussian mixtures as pure JAX functions."""
 
-from gaussjax.conjugate import MixturePrior, NormalInverseWishart, StudentT, mean_posterior
-from gaussjax.fitting.em import (
+from gaussjax.core.status import Status
+from gaussjax.covariance.structures import LowRank
+from gaussjax.data.statistics import Statistics
+from gaussjax.distributions.conjugate import (
+    MixturePrior,
+    NormalInverseWishart,
+    StudentT,
+    mean_posterior,
+)
+from gaussjax.distributions.gaussian import Canonical, Gaussian, Masked
+from gaussjax.distributions.geometry import kl_divergence, mahalanobis_radius, product
+from gaussjax.distributions.linear import LinearGaussian, conditional
+from gaussjax.distributions.mixture import Mixture, n_unconstrained
+from gaussjax.distributions.unconstrained import Unconstrained, constrain, unconstrain
+from gaussjax.em.mle import mle
+from gaussjax.em.options import Options
+from gaussjax.em.steps import (
     MixtureStatistics,
     StepInfo,
     e_step,
@@ -10,28 +25,19 @@ from gaussjax.fitting.em import (
     m_step,
     run_em,
 )
-from gaussjax.fitting.fit import fit
-from gaussjax.fitting.gradients import (
+from gaussjax.gradient.fisher import (
     Parameters,
     gaussian_gradient,
     mixture_gradient,
     standard_errors,
 )
-from gaussjax.fitting.optimize import optimize
-from gaussjax.fitting.options import Options
-from gaussjax.fitting.result import Fit, Status
-from gaussjax.fitting.selection import Selection, select
-from gaussjax.fitting.single import mle
-from gaussjax.fitting.stream import fit_stream
-from gaussjax.gaussian import Canonical, Gaussian, Masked
-from gaussjax.geometry import kl_divergence, mahalanobis_radius, product
+from gaussjax.gradient.optimize import optimize
 from gaussjax.interop import to_distrax, to_numpyro
-from gaussjax.linear import LinearGaussian, conditional
-from gaussjax.mixture import Mixture, n_unconstrained
+from gaussjax.iterate.result import Fit
 from gaussjax.saving import load, save
-from gaussjax.statistics import Statistics
-from gaussjax.structures import LowRank
-from gaussjax.unconstrained import Unconstrained, constrain, unconstrain
+from gaussjax.search.fit import fit
+from gaussjax.search.selection import Selection, select
+from gaussjax.search.streamed import fit_stream
 
 __all__ = [
     "Canonical",

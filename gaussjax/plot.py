@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from gaussjax.core import extras, inputs
-from gaussjax.fitting.options import column_names
-from gaussjax.fitting.result import Fit
-from gaussjax.fitting.selection import Selection, rank
-from gaussjax.gaussian import Gaussian
-from gaussjax.geometry import mahalanobis_radius
-from gaussjax.mixture import Mixture
-from gaussjax.unconstrained import as_mixture
+from gaussjax.core import extras
+from gaussjax.data import inputs
+from gaussjax.data.columns import names_of
+from gaussjax.distributions.gaussian import Gaussian
+from gaussjax.distributions.geometry import mahalanobis_radius
+from gaussjax.distributions.mixture import Mixture
+from gaussjax.distributions.unconstrained import as_mixture
+from gaussjax.iterate.result import Fit
+from gaussjax.search.selection import Selection, rank
 
 plt = extras.require("matplotlib.pyplot", "plot")
 
@@ -29,10 +30,13 @@ class _Scene:
     def __init__(self, model: Model, x: Any) -> None:
         self.mixture = model.mixture if isinstance(model, Fit) else as_mixture(model)
         size = self.mixture.n_features
-        self.names = [str(name) for name in column_names(x) or [f"x{j}" for j in range(size)]]
+        self.names = [
+            str(name)
+            for name in self.mixture.columns or names_of(x) or [f"x{j}" for j in range(size)]
+        ]
         self.x = None
         if x is not None:
-            self.x = np.asarray(inputs.points(x, self.mixture.means)).reshape(-1, size)
+            self.x = np.asarray(self.mixture.space.points(x)).reshape(-1, size)
 
     def index(self, column: Column) -> int:
         if not isinstance(column, str):
@@ -167,6 +171,7 @@ def convergence(fit: Fit, label: str | None = None, ax: Any = None) -> Any:
 
     Of `fit`, this is the last run alone. It may be very short, as the search has done the work.
     """
+    inputs.require_kind(fit, "fit", Fit)
     ax, n_iter = _axes(ax), int(fit.n_iter)
     early = np.asarray(fit.history)[:n_iter]
     ax.plot([*range(len(early)), n_iter], [*early, float(fit.log_likelihood)], ".-", label=label)
@@ -181,6 +186,7 @@ def convergence(fit: Fit, label: str | None = None, ax: Any = None) -> Any:
 
 def selection(result: Selection, ax: Any = None) -> Any:
     """The criterion against K, a line for each structure. Unsound fits are left out."""
+    inputs.require_kind(result, "result", Selection)
     ax, table = _axes(ax), {name: np.array(column) for name, column in result.table.items()}
     values = np.where(table["sound"], table[result.criterion] + table["unearned"], np.nan)
     for number, kind in enumerate(dict.fromkeys(result.table["covariance"])):

@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 
 from gaussjax.core import extras, linalg
 from gaussjax.core.pytree import pytree
-from gaussjax.core.rows import Rows, fold_rows, map_rows
+from gaussjax.data.rows import Rows, fold_rows, map_rows
 from tests.helpers import ROOT, close, covariance
 
 

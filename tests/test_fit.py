@@ -13,9 +13,6 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_iris
 
 import gaussjax as gj
-from gaussjax.fitting import collapse
-from gaussjax.fitting.floor import Floor
-from gaussjax.fitting.maximisation import Spec
 from tests.helpers import (
     CENTRES,
     KEY,

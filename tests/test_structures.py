@@ -9,7 +9,7 @@ from sklearn.datasets import load_iris
 from sklearn.decomposition import FactorAnalysis
 
 import gaussjax as gj
-from gaussjax.structures import MCLUST
+from gaussjax.covariance.structures import MCLUST
 from tests.helpers import (
     KEY,
     blobs,

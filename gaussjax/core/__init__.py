@@ -1,1 +1,1 @@
-"""What every layer stands on: pytrees, linear algebra, input checks and chunks of rows."""
+"""What every layer stands on: pytrees, linear algebra, the two drivers and the machine."""

@@ -16,5 +16,9 @@ def is_printable(model: Any) -> bool:
 
 def brief(vector: Any) -> str:
     """A short vector whole, and the ends of a long one."""
-    cells = [f"{value:.4g}" for value in np.asarray(vector)]
+    cells = (
+        [str(a) for a in vector]
+        if isinstance(vector, tuple)
+        else [f"{a:.4g}" for a in np.asarray(vector)]
+    )
     return "[" + " ".join(cells if len(cells) <= 6 else [*cells[:3], "...", *cells[-2:]]) + "]"

@@ -14,20 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float
+from jaxtyping import Float, Int
+
+from gaussjax.core import machine
+from gaussjax.core.arrays import Array, namespace
 
 Square = Float[Array, "... d d"]
 Spectrum = tuple[Float[Array, "... d"], Square]
-
-# Up to this size, elimination in plain JAX beats the cost of calling LAPACK.
-_SMALL = 12
-
-# A triangular solve of this size wakes OpenBLAS's threads. They then spin for long enough to halve
-# the speed of the pass that follows.
-_WAKES_BLAS = 32
-
-# jaxlib hands a batch to its threads from 200,000 operations. This many D³ stay far below that.
-_SINGLE_THREADED = 4096
 
 # GPUs would otherwise round the factors to TF32, and TPUs to bfloat16.
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -35,12 +28,12 @@ einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 def matmul(a: Float[Array, "... m n"], b: Float[Array, "... n p"]) -> Float[Array, "... m p"]:
     """a b, at full precision."""
-    return einsum("...mn,...np->...mp", a, b)
+    return a @ b if namespace(a, b) is np else einsum("...mn,...np->...mp", a, b)
 
 
 def matvec(a: Float[Array, "... m n"], v: Float[Array, "... n"]) -> Float[Array, "... m"]:
     """a v, at full precision."""
-    return einsum("...mn,...n->...m", a, v)
+    return (a @ v[..., None])[..., 0] if namespace(a, v) is np else einsum("...mn,...n->...m", a, v)
 
 
 def gram(root: Float[Array, "... d m"]) -> Square:
@@ -53,13 +46,13 @@ def symmetrise(a: Square) -> Square:
 
 
 def diagonal(a: Square) -> Float[Array, "... d"]:
-    return jnp.diagonal(a, axis1=-2, axis2=-1)
+    return namespace(a).diagonal(a, axis1=-2, axis2=-1)
 
 
 def embed(v: Float[Array, "... d"]) -> Square:
     """The diagonal matrices that hold `v`."""
-    shape = (*v.shape, v.shape[-1])
-    return jnp.where(jnp.broadcast_to(jnp.eye(shape[-1], dtype=bool), shape), v[..., None], 0)
+    xp, shape = namespace(v), (*v.shape, v.shape[-1])
+    return xp.where(xp.broadcast_to(xp.eye(shape[-1], dtype=bool), shape), v[..., None], 0)
 
 
 def triangle(d: int) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
@@ -71,7 +64,8 @@ def triangle(d: int) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
 
 
 def identity_like(a: Square) -> Square:
-    return jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), a.shape)
+    xp = namespace(a)
+    return xp.broadcast_to(xp.eye(a.shape[-1], dtype=a.dtype), a.shape)
 
 
 def _factorise(
@@ -86,9 +80,9 @@ def _factorise(
 
     @custom_vmap
     def on_cpu(a: Array) -> Any:
-        if a.ndim == 2 or a.size * a.shape[-1] <= _SINGLE_THREADED:
+        if a.ndim == 2 or a.size * a.shape[-1] <= machine.SINGLE_THREADED_LAPACK:
             return over_leading_axes(native, a)
-        if small and a.shape[-1] <= _SMALL:
+        if small and a.shape[-1] <= machine.SMALL_MATRIX:
             return over_leading_axes(small, a)
         results = lax.map(native, a.reshape(-1, *a.shape[-2:]))
         return jax.tree.map(lambda r: r.reshape(a.shape[:-2] + r.shape[1:]), results)
@@ -122,12 +116,39 @@ def _small_inverse(factor: Array) -> Array:
     return _eliminate(step, identity_like(factor))
 
 
-@jax.custom_jvp
-@jax.jit
+def _by_numpy(function: Callable[[Any], Any], a: Array) -> Array:
+    """In float64, and with NaN where NumPy would raise."""
+    try:
+        return function(a.astype(np.float64)).astype(a.dtype)
+    except np.linalg.LinAlgError:
+        return np.full((*a.shape[:-1], a.shape[-2]), np.nan, a.dtype)
+
+
 def invert_lower(factor: Square) -> Square:
     """L⁻¹ for a lower triangular L. With it, one product whitens any number of rows."""
+    if namespace(factor) is np:  # Transposed, it needs no pivoting, which would fill in its zeros.
+        return _by_numpy(lambda a: np.linalg.inv(a.mT).mT, factor)
+    return _invert_lower(factor)
+
+
+def cholesky(a: Square) -> Square:
+    """The lower triangular L with L Lᵀ = a. It holds NaN if `a` is not positive definite."""
+    return _by_numpy(np.linalg.cholesky, a) if namespace(a) is np else _cholesky(a)
+
+
+def triangularise(root: Float[Array, "... d m"]) -> Square:
+    """The Cholesky factor of root rootᵀ, by QR, so that the product is never formed. m ≥ d."""
+    if namespace(root) is jnp:
+        return _triangularise(root)
+    lower = _by_numpy(lambda a: np.asarray(np.linalg.qr(a.mT, "r")).mT, root)
+    return lower * np.sign(diagonal(lower))[..., None, :]
+
+
+@jax.custom_jvp
+@jax.jit
+def _invert_lower(factor: Square) -> Square:
     d, half = factor.shape[-1], -(-factor.shape[-1] // 2)
-    if d >= _WAKES_BLAS:  # [[A, 0], [B, C]]⁻¹ = [[A⁻¹, 0], [−C⁻¹ B A⁻¹, C⁻¹]]
+    if d >= machine.WAKES_BLAS:  # [[A, 0], [B, C]]⁻¹ = [[A⁻¹, 0], [−C⁻¹ B A⁻¹, C⁻¹]]
         # If D is odd the two diagonal blocks overlap by one, and so stack.
         first, last = invert_lower(
             jnp.stack([factor[..., :half, :half], factor[..., -half:, -half:]])
@@ -142,7 +163,7 @@ def invert_lower(factor: Square) -> Square:
     )
 
 
-@invert_lower.defjvp
+@_invert_lower.defjvp
 def _invert_lower_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = invert_lower(*primals)
     return inverse, -matmul(matmul(inverse, jnp.tril(*tangents)), inverse)
@@ -155,12 +176,11 @@ def _factor_tangent(factor: Square, whitened: Square) -> Square:
 
 @jax.custom_jvp
 @jax.jit
-def cholesky(a: Square) -> Square:
-    """The lower triangular L with L Lᵀ = a. It holds NaN if `a` is not positive definite."""
+def _cholesky(a: Square) -> Square:
     return _factorise(lax.linalg.cholesky, symmetrise(a), _small_cholesky)
 
 
-@cholesky.defjvp
+@_cholesky.defjvp
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     factor = cholesky(*primals)
     inverse = invert_lower(factor)
@@ -170,9 +190,7 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 @jax.custom_jvp
 @jax.jit
-def triangularise(root: Float[Array, "... d m"]) -> Square:
-    """The Cholesky factor of root rootᵀ, by QR, so that the product is never formed. m ≥ d."""
-
+def _triangularise(root: Float[Array, "... d m"]) -> Square:
     def by_qr(a: Array) -> Array:
         # Householder QR keeps small entries beside large ones only if the large ones are the
         # pivots. LU finds that order, whatever the units of each variable.
@@ -183,7 +201,7 @@ def triangularise(root: Float[Array, "... d m"]) -> Square:
     return _factorise(by_qr, root)
 
 
-@triangularise.defjvp
+@_triangularise.defjvp
 def _triangularise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     factor = triangularise(*primals)
     inverse = invert_lower(factor)
@@ -228,3 +246,39 @@ def eigh(a: Square) -> Spectrum:
 def resolution(n_features: int, dtype: Any) -> float:
     """The least eigenvalue of a correlation matrix that survives rounding and refactoring."""
     return max(8 * (n_features**0.5 + 1) * float(jnp.finfo(dtype).eps), 1e-13)
+
+
+def all_definite(a: Square) -> Array:
+    """Whether every one of these matrices is positive definite."""
+    return namespace(a).isfinite(cholesky(a)).all()
+
+
+def weighted_sums(values: Float[Array, "*batch m n"], weights: Float[Array, "*batch n"]) -> Array:
+    """`matvec`, for values that are cheap to make. An accelerator then never stores them."""
+    if namespace(values, weights) is np:
+        return matvec(values, weights)
+    fused = lambda values, weights: (values * weights[..., None, :]).sum(-1)
+    return lax.platform_dependent(values, weights, cpu=matvec, default=fused)
+
+
+def pivot_rows(a: Float[Array, "... d r"]) -> Int[Array, "... b"]:
+    """The rows that pivoted Gram-Schmidt would take: each is the longest beside those before it."""
+    xp, (*batch, d, r) = namespace(a), a.shape
+    numbers = xp.arange(d, dtype=np.int32).reshape(*[1] * len(batch), d)
+
+    def take_one(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        rest, taken = state
+        best = xp.where(taken, -1, (rest**2).sum(-1)).argmax(-1, keepdims=True).astype(np.int32)
+        row = xp.take_along_axis(rest, best[..., None], -2)
+        along = matmul(rest, row.mT) / xp.maximum((row**2).sum(-1, keepdims=True), 1e-30)
+        return (rest - along * row, taken | (numbers == best)), best[..., 0]
+
+    state, picks = (a, xp.zeros((*batch, d), bool)), []
+    if xp is jnp:
+        return jnp.moveaxis(
+            lax.scan(take_one, lax.stop_gradient(state), length=min(r, d))[1], 0, -1
+        )
+    for _ in range(min(r, d)):
+        state, pick = take_one(state, None)
+        picks.append(pick)
+    return xp.stack(picks, -1)

@@ -1,24 +1,26 @@
-"""Elementwise operations whose values and derivatives stay finite at zero."""
+"""Elementwise operations whose values and derivatives stay finite at zero, and Bayes' rule."""
 
 from functools import reduce
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Float
 
-# XLA is slow to reduce a short first axis, so one this short is combined a slice at a time.
-FEW = 16
+from gaussjax.core import machine
+from gaussjax.core.arrays import Array, namespace
 
 
 def safe_divide(numerator: Array, denominator: Array) -> Array:
     """The quotient, or zero where the denominator is so small that its square would be zero."""
-    positive = denominator > jnp.finfo(denominator.dtype).tiny ** 0.5
-    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+    xp = namespace(numerator, denominator)
+    positive = denominator > xp.finfo(denominator.dtype).tiny ** 0.5
+    return xp.where(positive, numerator / xp.where(positive, denominator, 1), 0)
 
 
 def safe_log(x: Array) -> Array:
     """The logarithm, with a zero derivative where it is −∞."""
-    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
+    xp = namespace(x)
+    return xp.where(x == 0, -xp.inf, xp.log(xp.where(x == 0, 1, x)))
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -28,15 +30,38 @@ def safe_sqrt(x: Array) -> Array:
 
 def weighted_log(weight: Array, x: Array) -> Array:
     """weight · ln x, where a zero weight gives zero."""
-    return weight * jnp.log(jnp.where(weight == 0, 1, x))
+    xp = namespace(weight, x)
+    return weight * xp.log(xp.where(weight == 0, 1, x))
+
+
+def largest(values: Float[Array, " k *rest"]) -> Float[Array, " *rest"]:
+    """The maximum along the first axis."""
+    if len(values) > machine.SHORT_AXIS:
+        return values.max(0)
+    return reduce(lambda a, b: jnp.where(a > b, a, b), lax.split(values, [1] * len(values)))[0]
+
+
+def least_along_rows(values: Float[Array, "*rest c"]) -> Float[Array, " *rest"]:
+    """The minimum along the last axis. Unless it is folded, XLA takes a number at a time."""
+    if values.shape[-1] % machine.SHORT_AXIS == 0:
+        values = reduce(
+            lambda a, b: jnp.where(a < b, a, b), jnp.split(values, machine.SHORT_AXIS, -1)
+        )
+    return values.min(-1)
+
+
+def total(values: Float[Array, " k *rest"]) -> Float[Array, " *rest"]:
+    """The sum along the first axis."""
+    if len(values) > machine.SHORT_AXIS:
+        return values.sum(0)
+    return reduce(lax.add, lax.split(values, [1] * len(values)))[0]
 
 
 def normalise(
-    log_joint: Float[Array, "k ..."],
-) -> tuple[Float[Array, "k ..."], Float[Array, "..."]]:
-    """Bayes' rule along the first axis: the posterior, and the log of the evidence (M3)."""
-    few, fixed = len(log_joint) <= FEW, jax.lax.stop_gradient(log_joint)
-    peak = reduce(lambda a, b: jnp.where(a > b, a, b), fixed) if few else fixed.max(0)
+    log_joint: Float[Array, " k *rest"], weights: Array | float = 1.0
+) -> tuple[Float[Array, " k *rest"], Float[Array, " *rest"]]:
+    """Bayes' rule along the first axis: `weights` times the posterior, and the log-evidence."""
+    peak = largest(lax.stop_gradient(log_joint))
     joint = jnp.exp(log_joint - peak[None])
-    total = reduce(jnp.add, joint) if few else joint.sum(0)
-    return joint * (1 / total)[None], peak + jnp.log(total)
+    evidence = total(joint)
+    return joint * (weights / evidence)[None], peak + jnp.log(evidence)

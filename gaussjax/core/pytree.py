@@ -1,15 +1,21 @@
-"""Frozen dataclasses that JAX can pass through `jit`, `vmap` and `grad`."""
+"""Frozen dataclasses that JAX can pass through `jit`, `vmap` and `grad`.
+
+Sums and casts of trees come from `optax.tree`. What is here works along a leading axis, or on
+NumPy's arrays as they are, which its helpers do not.
+"""
 
 import dataclasses
-import itertools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.core
-import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, ArrayLike
+
+from gaussjax.core.arrays import Array, namespace
 
 T = TypeVar("T")
 
@@ -37,29 +43,39 @@ def pytree(cls: type[T]) -> type[T]:
     fields = dataclasses.fields(cls)  # pyright: ignore[reportArgumentType]
     dynamic = [f.name for f in fields if not f.metadata.get("static")]
     fixed = [f.name for f in fields if f.metadata.get("static")]
+    keys = [jax.tree_util.GetAttrKey(name) for name in dynamic]
 
-    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in dynamic]
-        return children, tuple(getattr(node, name) for name in fixed)
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        values = vars(node)
+        return [values[name] for name in dynamic], tuple([values[name] for name in fixed])
 
-    def unflatten(constants: tuple[Any, ...], children: Any) -> T:
+    def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children, constants = flatten(node)
+        return list(zip(keys, children, strict=True)), constants
+
+    def unflatten(constants: tuple[Any, ...], children: Any) -> Any:
         return assemble(cls, dict(zip(dynamic + fixed, (*children, *constants), strict=True)))
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
 
 
 def leading(vector: Array, like: Array) -> Array:
     """`vector` with trailing axes added, so that it broadcasts along the first axes of `like`."""
-    return vector.reshape(vector.shape + (1,) * (like.ndim - vector.ndim))
+    return vector.reshape(vector.shape + (1,) * (np.ndim(like) - vector.ndim))
 
 
-def choose(condition: ArrayLike, if_true: T, if_false: T) -> T:
-    """`jnp.where` over two trees. A vector condition picks along their first axis."""
-    mask = jnp.asarray(condition)
-    return jax.tree.map(
-        lambda a, b: jnp.where(leading(mask, jnp.asarray(a)), a, b), if_true, if_false
-    )
+def choose(condition: Any, if_true: T, if_false: T) -> T:
+    """`where` over two trees. A vector condition picks along their first axis."""
+    if isinstance(condition, bool | np.bool_):
+        return if_true if condition else if_false
+    pick = lambda a, b: namespace(condition, a, b).where(leading(condition, a), a, b)
+    return jax.tree.map(lambda a, b: a if a is b else pick(a, b), if_true, if_false)
+
+
+def cast(tree: T, dtype: Any) -> T:
+    """`optax.tree.cast`, whose own signature forgets the type of the tree."""
+    return optax.tree.cast(tree, dtype)  # pyright: ignore[reportArgumentType, reportReturnType]
 
 
 def take(tree: T, index: Any) -> T:
@@ -67,14 +83,40 @@ def take(tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def cast(tree: T, dtype: Any) -> T:
-    """Converts every leaf."""
-    return jax.tree.map(lambda leaf: leaf.astype(dtype), tree)
+def ravel(tree: Any) -> Array:
+    """All the leaves, as one vector."""
+    leaves = jax.tree.leaves(tree)
+    return namespace(*leaves).concatenate([leaf.ravel() for leaf in leaves])
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The structure and shapes of a tree. Unlike `ravel_pytree`'s, it can be a static argument."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @staticmethod
+    def of(tree: Any) -> "Layout":
+        leaves, structure = jax.tree.flatten(tree)
+        return Layout(structure, tuple(leaf.shape for leaf in leaves))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def unravel(self, vector: Array) -> Any:
+        leaves, end = [], 0
+        for shape in self.shapes:
+            start, end = end, end + math.prod(shape)
+            leaves.append(vector[start:end].reshape(shape))
+        return self.structure.unflatten(leaves)
 
 
 def all_finite(tree: Any) -> Array:
     """Whether no leaf holds a NaN or an infinity."""
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+    xp = namespace(*(leaves := jax.tree.leaves(tree)))
+    return xp.stack([xp.isfinite(leaf).all() for leaf in leaves]).all()
 
 
 def is_concrete(tree: Any) -> bool:
@@ -82,23 +124,11 @@ def is_concrete(tree: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def restrict(
-    function: Callable[..., T], arguments: tuple, moves: list[bool]
-) -> tuple[Callable[[list], T], list]:
-    """`function` of only those leaves of its arguments that move, and those leaves."""
-    leaves, tree = jax.tree.flatten(arguments)
-
-    def of_moving(values: list) -> T:
-        new = iter(values)
-        merged = [next(new) if flag else leaf for leaf, flag in zip(leaves, moves, strict=True)]
-        return function(*tree.unflatten(merged))
-
-    return of_moving, list(itertools.compress(leaves, moves))
-
-
 def sparse_jvp(function: Callable[..., T], primals: tuple, tangents: tuple) -> T:
     """The tangent from `jax.jvp`, with no work or memory for tangents that are symbolic zeros."""
-    leaves = jax.tree.leaves(tangents)
-    moves = [not isinstance(t, SymbolicZero) for t in leaves]
-    of_moving, moving = restrict(function, primals, moves)
-    return jax.jvp(of_moving, (moving,), (list(itertools.compress(leaves, moves)),))[1]
+    import equinox  # Slow to import, and plain calls seldom need it.
+
+    moves = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
+    moving, fixed = equinox.partition(primals, moves)
+    of_moving = lambda moving: function(*equinox.combine(moving, fixed))
+    return jax.jvp(of_moving, (moving,), (equinox.filter(tangents, moves),))[1]

@@ -1,0 +1,138 @@
+"""Every constant that depends on the machine, with its reason. None of them changes a result."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import psutil
+
+
+class Budget(NamedTuple):
+    """How much a kind of device takes at once."""
+
+    chunk_bytes: int  # Scratch space for the chunk of rows that a kernel works on.
+    chunk_rows: int
+    block_bytes: int  # The rows that one call takes, when Python drives.
+
+
+# A CPU wants a chunk in its cache, and a block for each core. An accelerator wants enough work in
+# each kernel to hide the launch.
+CPU = Budget(chunk_bytes=3 << 20, chunk_rows=4112, block_bytes=2 << 20)
+ACCELERATOR = Budget(chunk_bytes=256 << 20, chunk_rows=1 << 20, block_bytes=1 << 30)
+
+# Inside one program only XLA's own threads can share the work, and they need a chunk this long. It
+# is for work with no reduction over a short axis, which is many times slower in so long a chunk.
+LONG_CHUNK_ROWS = 16_000
+
+# A shorter chunk leaves the vector lanes idle, and a shorter block spends its time on its results.
+FEWEST_CHUNK_ROWS = 64
+FEWEST_BLOCK_ROWS = 1024
+
+# A job is small if a step has at most this many rows and multiplications, which take about as long
+# as Python's share of a step would. It then runs as one compiled loop on one short-chunked block.
+SMALL_ROWS = 8192
+SMALL_WORK = 2e7
+SMALL_CHUNK_ROWS = 160
+
+# A small job is compiled for a K that is a power of 2, and for no fewer components than this if a
+# step then takes at most this many multiplications.
+FEWEST_COMPONENTS, TINY_WORK = 8, 1.5e6
+
+# Python looks in on that loop after this many steps, so that Ctrl-C is heard.
+STEPS_PER_CALL = 256
+
+# Up to this many rows, only the centred kernel repays its compilation.
+FEWEST_ROWS_FOR_KERNELS = 2048
+
+# The most that a sorted copy of the rows may take. Larger data is walked as it lies.
+SORTED_COPY_BYTES = 1 << 30
+
+# A memory map of up to this share of the memory is loaded, and a larger one is streamed.
+LOADED_SHARE = 1 / 32
+
+# Anderson mixing keeps sixteen copies of the parameters, so larger models jump without it.
+MOST_MIXED_PARAMETERS = 1 << 18
+
+# XLA is slow to reduce a short first axis, so one this short is combined a slice at a time.
+SHORT_AXIS = 16
+
+# Up to this many columns, Δ² is summed term by term in one fused loop, and not by a product. The
+# same holds for the whitened rows themselves up to the second figure.
+NARROW_ROW, TINY_ROW = 16, 4
+
+# For a diagonal covariance, that loop takes up to this many columns at a time.
+FUSED_TERMS = 64
+
+# Wider rows are whitened for so few components at a time that they have this many columns in all.
+GROUP_COLUMNS = 512
+
+# Up to this size, elimination in plain JAX beats the cost of calling LAPACK.
+SMALL_MATRIX = 12
+
+# A triangular solve of this size wakes OpenBLAS's threads. They then spin for long enough to halve
+# the speed of the pass that follows.
+WAKES_BLAS = 32
+
+# jaxlib hands a batch of factorisations to its threads from 200,000 operations. This many D³ stay
+# far below that.
+SINGLE_THREADED_LAPACK = 4096
+
+
+def compiler_options(hot: bool) -> dict[str, Any]:
+    """For a piece of a plain call on a CPU. A `hot` one goes over many rows."""
+    # XLA keeps to 256-bit vectors unless it is told otherwise. It would also share each long loop
+    # among threads of its own, which then compete with the driver's.
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    passes = ["cpu-parallel-task-assigner"]
+    if not hot:  # Small arrays gain nothing from these two, which take half the time to compile.
+        passes.append("tree_reduction_rewriter")
+        options |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return options | {"xla_disable_hlo_passes": ",".join(passes)}
+
+
+def tile_rows(n_features: int, k: int) -> int:
+    """The rows in a tile: enough to repay a kernel's launch, and few enough to be much alike."""
+    return (
+        (4112 if n_features <= 4 else 1040 if n_features <= 24 else 272)
+        if k <= 32
+        else 272
+        if n_features > 4
+        else 1040
+    )
+
+
+def group_size(n_features: int, dense: bool) -> int:
+    """How many components the pruned kernel tries on a tile at once, for the same two reasons."""
+    return (4 if n_features <= 8 else 2) if dense else 8
+
+
+def device() -> Any:
+    """Where arrays go unless they are placed."""
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def is_cpu() -> bool:
+    return device().platform == "cpu"
+
+
+def has_float64() -> bool:
+    return device().platform != "tpu"
+
+
+def cores() -> int:
+    """Those that this process is allowed."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_CONTAINER_LIMITS = [
+    Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")
+]
+
+
+def memory_bytes() -> int:
+    """What arrays can take on the device. psutil alone would ignore a container's limit."""
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    host = min([psutil.virtual_memory().total, *(int(n) for n in limits if n.isdecimal())])
+    return (device().memory_stats() or {}).get("bytes_limit") or host

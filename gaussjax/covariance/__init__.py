@@ -1,0 +1,1 @@
+"""How a covariance is stored, and how the covariances of a mixture are constrained."""

@@ -1,0 +1,149 @@
+"""The maps d ↦ W d, with WᵀW = Σ⁻¹, for each storage. Each is factored once, and is a pytree.
+
+Vectors come as columns, (..., D, C), so that small D still fills the vector lanes.
+"""
+
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Float, Int
+
+from gaussjax.core import linalg, machine
+from gaussjax.core.arrays import Array, namespace
+from gaussjax.core.pytree import pytree
+
+Columns = Float[Array, "... d c"]
+
+
+class Whitener:
+    """d ↦ W d."""
+
+    def __call__(self, d: Columns) -> Columns:
+        raise NotImplementedError
+
+    def squared_distance(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
+        """Δ² = |W (x − μ)|²."""
+        return (self(x - means[..., None]) ** 2).sum(-2)
+
+
+def _slices(array: Array, axis: int) -> list[Array]:
+    return list(lax.split(array, [1] * array.shape[axis], axis % array.ndim))
+
+
+def _residuals(x: Columns, means: Array) -> list[Array]:
+    """One for each column, so that XLA fuses them into their sum and never stores them."""
+    return [a[..., 0, :] - b for a, b in zip(_slices(x, -2), _slices(means, -1), strict=True)]
+
+
+@pytree
+class Triangular(Whitener):
+    """W = L⁻¹."""
+
+    matrix: Float[Array, "... d d"]
+
+    def __call__(self, d: Columns) -> Columns:
+        tiny = 0 < d.shape[-2] <= machine.TINY_ROW and d.ndim == self.matrix.ndim
+        if not tiny or namespace(d, self.matrix) is np:
+            return linalg.matmul(self.matrix, d)
+        return reduce(jnp.add, map(jnp.multiply, _slices(self.matrix, -1), _slices(d, -2)))
+
+    def squared_distance(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
+        narrow = 0 < x.shape[-2] <= machine.NARROW_ROW
+        return _fused(self, x, means) if narrow else super().squared_distance(x, means)
+
+    def term_by_term(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
+        residuals, size = _residuals(x, means), x.shape[-2]
+        entries = _slices(self.matrix.reshape(*means.shape[:-1], size * size), -1)
+        row = lambda i: reduce(lax.add, map(lax.mul, entries[i * size :], residuals[: i + 1]))
+        return _once(reduce(lax.add, (lax.square(row(i)) for i in range(size))))
+
+
+@pytree
+class Scaling(Whitener):
+    """W = diag(1 / deviations)."""
+
+    inverse: Float[Array, "... d"]
+
+    def __call__(self, d: Columns) -> Columns:
+        return self.inverse[..., None] * d
+
+    def squared_distance(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
+        return _fused(self, x, means) if x.shape[-2] else super().squared_distance(x, means)
+
+    def term_by_term(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
+        def of_columns(x: Array, means: Array, inverse: Array) -> Array:
+            whitened = map(lax.mul, _slices(inverse, -1), _residuals(x, means))
+            return reduce(lax.add, map(lax.square, whitened))
+
+        size, width = x.shape[-2], machine.FUSED_TERMS
+        at_once = partial(Whitener.squared_distance, self, x, means)
+        if size <= machine.NARROW_ROW:
+            return _once(of_columns(x, means, self.inverse))
+        if x.shape[-1] <= machine.SMALL_CHUNK_ROWS:  # So few would not repay compiling the terms.
+            return at_once()
+
+        def part(start: Array | int, count: int) -> Array:
+            cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=count)
+            return of_columns(cut(x, axis=-2), cut(means, axis=-1), cut(self.inverse, axis=-1))
+
+        def a_few_at_a_time() -> Array:
+            count = (size - 1) // width
+            rest = _once(part(count * width, size - count * width))
+            add = lambda i, total: total + part(i * width, width)
+            return lax.fori_loop(0, count, add, rest) if count else rest
+
+        return lax.platform_dependent(cpu=a_few_at_a_time, default=at_once)
+
+
+@jax.custom_jvp
+@jax.jit
+def _fused(whiten: Triangular | Scaling, x: Columns, means: Array) -> Float[Array, "... c"]:
+    """Δ² in one fused loop, where a product would store the whitened rows and read them again."""
+    return whiten.term_by_term(x, means)
+
+
+@_fused.defjvp
+def _fused_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return jax.jvp(Whitener.squared_distance, primals, tangents)
+
+
+def _once(squares: Array) -> Array:
+    """`squares` over 1. XLA would compute a mere sum anew for each use, but not a quotient."""
+    return squares / jnp.maximum(-squares, 1)
+
+
+@pytree
+class Woodbury(Whitener):
+    """For low rank, in time linear in D: a few columns first, and then the rest given those.
+
+    Attributes:
+        first: Those columns.
+        whiten_first: Whitens them, to u.
+        gain: Gives the expectation of every column from u.
+        scale: One over the deviations of the other columns, and zero for the first.
+        up: With `down`, makes I − up · down, a square root of the Woodbury identity.
+    """
+
+    first: Int[Array, "... b"]
+    whiten_first: Float[Array, "... b b"]
+    gain: Float[Array, "... d b"]
+    scale: Scaling
+    up: Float[Array, "... d r"]
+    down: Float[Array, "... r d"]
+
+    @property
+    def places(self) -> Float[Array, "... d b"]:
+        """The unit vectors along the first columns."""
+        xp, (*batch, d, _) = namespace(self.gain), self.gain.shape
+        numbers = xp.arange(d, dtype=np.int32).reshape(*[1] * len(batch), d, 1)
+        return (numbers == self.first[..., None, :]).astype(self.gain.dtype)
+
+    def __call__(self, d: Columns) -> Columns:
+        u = linalg.matmul(self.whiten_first, linalg.matmul(self.places.mT, d))
+        rest = self.scale(d - linalg.matmul(self.gain, u))
+        xp = namespace(u)
+        mixing, mixed = (self.places, -self.up), (u, linalg.matmul(self.down, rest))
+        return rest + linalg.matmul(xp.concatenate(mixing, -1), xp.concatenate(mixed, -2))

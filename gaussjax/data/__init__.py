@@ -1,0 +1,1 @@
+"""Users' rows: how they are read and checked, walked over and summarised."""

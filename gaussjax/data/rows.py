@@ -1,0 +1,227 @@
+"""What is known about the rows, and the ways to walk over them in chunks inside one program."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Float, Int
+
+from gaussjax.core import machine
+from gaussjax.core.arrays import Array, namespace
+from gaussjax.core.pytree import leading, pytree, static, take
+
+T = TypeVar("T")
+
+# The scratch floats that each row needs, or one figure for a CPU and one for an accelerator.
+Floats = int | tuple[int, int]
+
+# A row of zero weight keeps values below this, so the derivative by its weight is the true one.
+_HARMLESS = 1e12
+
+
+@pytree
+class Rows:
+    """The data, with all that is known of each row and how to walk over it."""
+
+    x: Float[Array, "n d"]
+    weights: Float[Array, " n"] | None = None
+    noise: Float[Array, "n d"] | Float[Array, "n d d"] | None = None
+    labels: Int[Array, " n"] | None = None
+    length: Int[Array, ""] | None = None  # In a block of fixed size, the rows that are in use.
+    is_small: bool = static(default=False)  # Whether this is the one block of a small job.
+    missing: bool = static(default=False)
+    chunk_size: int | None = static(default=None)
+    mesh: Mesh | None = static(default=None)
+    axes: tuple[str, ...] = static(default=())  # The mesh axes over which the rows are split.
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    @property
+    def complete(self) -> bool:
+        """Whether every value is seen exactly."""
+        return not self.missing and self.noise is None
+
+    @property
+    def counted(self) -> Float[Array, " n"]:
+        """The weight of each row, where padding and a wholly empty row have none."""
+        xp = namespace(self.x, self.weights)
+        weights = xp.ones(len(self), self.x.dtype) if self.weights is None else self.weights
+        if self.length is not None:
+            weights = xp.where(xp.arange(len(self), dtype=np.int32) < self.length, weights, 0)
+        return xp.where(xp.isnan(self.x).all(1), 0, weights) if self.missing else weights
+
+    def map(self, function: Callable[[Array], Array]) -> "Rows":
+        """Applies `function` to each array that has an entry for every row."""
+        return jax.tree.map(function, replace(self, length=None))
+
+    def trimmed(self) -> "Rows":
+        """Without the padding, which must be concrete."""
+        return self if (n := self.length) is None else self.map(lambda a: a[: int(n)])
+
+    def silenced(self) -> "Rows":
+        """Without what would turn 0 · value into NaN in the rows of zero weight."""
+        xp, weights = namespace(self.x, self.weights), self.counted
+        live, noise = weights != 0, self.noise
+        return replace(
+            self,
+            x=xp.where(live[:, None] | (xp.abs(self.x) < _HARMLESS), self.x, 0),
+            weights=weights,
+            noise=None if noise is None else xp.where(leading(live, noise), noise, 0),
+            labels=None if self.labels is None else xp.where(live, self.labels, -1),
+        )
+
+
+def _slice(rows: Rows, start: Array, size: int) -> Rows:
+    """Narrow rows are stored as columns first. XLA would fuse that in, and then not vectorise."""
+    chunk = rows.map(lambda a: lax.dynamic_slice_in_dim(a, start, size))
+    if not 0 < rows.x.shape[1] <= machine.NARROW_ROW or size < machine.FEWEST_CHUNK_ROWS:
+        return chunk
+    columns = lambda: lax.dynamic_slice_in_dim(rows.x, start, size).T
+    stored = lambda: lax.cond(start >= 0, columns, lambda: jnp.zeros_like(chunk.x.T))
+    return replace(chunk, x=lax.platform_dependent(cpu=stored, default=columns).T)
+
+
+def chunk_at(rows: Rows, number: Any, size: int) -> tuple[Rows, Array]:
+    """One chunk and its first row. Rows that it must not count have zero weight.
+
+    The last chunk overlaps its neighbour, so that nothing is copied.
+    """
+    start = jnp.minimum(number * size, len(rows) - size)
+    chunk = _slice(rows, start, size)
+    if rows.length is not None or len(rows) % size:
+        numbers = start + jnp.arange(size, dtype=jnp.int32)
+        end = len(rows) if rows.length is None else rows.length
+        own = (numbers >= number * size) & (numbers < end)
+        chunk = replace(chunk, weights=jnp.where(own, chunk.counted, 0))
+    return chunk.silenced() if rows.weights is not None or rows.missing else chunk, start
+
+
+def for_chunks(step: Callable[[Array, T], T], state: T, rows: Rows, size: int) -> T:
+    """Only the chunks in use are visited, so padding costs no time."""
+    if rows.length is None and len(rows) == size:
+        return step(np.int32(0), state)
+    count = -(-(len(rows) if rows.length is None else rows.length) // size)
+    return lax.fori_loop(
+        np.int32(0), count if rows.length is not None else np.int32(count), step, state
+    )
+
+
+def with_chunk_size(
+    run: Callable[[int], T],
+    rows: Rows,
+    floats: Floats,
+    fewest: int = machine.FEWEST_CHUNK_ROWS,
+    most: int = 0,
+) -> T:
+    """Calls `run` with the number of rows in a chunk, on whichever device this is compiled for."""
+    if rows.chunk_size is not None:
+        return run(min(rows.chunk_size, len(rows)))
+
+    def size(budget: machine.Budget, floats: int) -> int:
+        fitting = budget.chunk_bytes // (floats * rows.x.dtype.itemsize)
+        n_chunks = max(
+            1, math.ceil(len(rows) / max(min(fitting, max(budget.chunk_rows, most)), fewest))
+        )
+        even = math.ceil(len(rows) / n_chunks)
+        # An odd number of cache lines, or the rows of a transposed chunk would evict each other.
+        return min(16 * (math.ceil(even / 16) | 1) if even > 128 else even, len(rows))
+
+    floats = floats if isinstance(floats, tuple) else (floats, floats)
+    cpu, accelerator = map(size, (machine.CPU, machine.ACCELERATOR), floats)
+    if cpu == accelerator:
+        return run(cpu)
+    return lax.platform_dependent(cpu=lambda: run(cpu), default=lambda: run(accelerator))
+
+
+def _on_each_shard(function: Callable[[Rows], T], rows: Rows, results: PartitionSpec) -> T:
+    # If their axes were made automatic, the current mesh holds the same devices.
+    current = jax.sharding.get_abstract_mesh()
+    mesh, split = rows.mesh if current.empty else current, PartitionSpec(rows.axes)
+    local = lambda shard: function(replace(shard, mesh=None))
+    return jax.shard_map(local, mesh=mesh, in_specs=split, out_specs=results, check_vma=False)(rows)
+
+
+def fold_rows(
+    summarise: Callable[[Rows, Int[Array, ""]], T],
+    rows: Rows,
+    floats: Floats,
+    merge: Callable[[T, T], T] = optax.tree.add,
+    **limits: int,
+) -> T:
+    """Merges `summarise(chunk, its first row's number)` over all chunks, on all devices.
+
+    A tree of zeros must be the summary of no rows. Memory does not grow with the number of rows,
+    in reverse mode either, and devices exchange summaries alone.
+    """
+
+    def zeros_like(part: Callable[[Any], T]) -> T:
+        return optax.tree.zeros_like(jax.eval_shape(part, jnp.int32(0)))
+
+    def on_one_device(local: Rows, first_row: Any = 0) -> T:
+        def run(size: int) -> T:
+            def part(number: Any) -> T:
+                chunk, start = chunk_at(local, number, size)
+                return summarise(chunk, first_row + start)
+
+            if local.length is None and len(local) == size:
+                return part(np.int32(0))
+            part = jax.jit(part)  # Traced once, for its shapes and for the loop.
+            step = lambda i, total: merge(total, jax.checkpoint(part, prevent_cse=False)(i))
+            return for_chunks(step, zeros_like(part), local, size)
+
+        return with_chunk_size(run, local, floats, **limits)
+
+    if len(rows) == 0:
+        return summarise(rows, jnp.int32(0))
+    if rows.mesh is None:
+        return on_one_device(rows)
+
+    def on_shard(local: Rows) -> T:
+        own = on_one_device(local, lax.axis_index(rows.axes) * len(local))
+        if merge is optax.tree.add:
+            return lax.psum(own, rows.axes)
+        shards = lax.all_gather(own, rows.axes)
+        step = lambda total, shard: (merge(total, shard), None)
+        return lax.scan(step, take(shards, 0), take(shards, slice(1, None)))[0]
+
+    return _on_each_shard(on_shard, rows, PartitionSpec())
+
+
+def map_rows(
+    function: Callable[[Rows], T],
+    rows: Rows,
+    floats: Floats,
+    fewest: int = machine.FEWEST_CHUNK_ROWS,
+) -> T:
+    """`function(rows)`, whose results have the rows on their first axis, a chunk at a time."""
+    if rows.mesh is not None:
+        local = lambda shard: map_rows(function, shard, floats)
+        return _on_each_shard(local, rows, PartitionSpec(rows.axes))
+
+    def run(size: int) -> T:
+        if size == len(rows):
+            return function(replace(rows, length=None))
+
+        @jax.jit
+        def part(number: Array) -> tuple[T, Array]:
+            start = jnp.minimum(number * size, len(rows) - size)
+            return function(_slice(rows, start, size)), start
+
+        def write(number: Array, results: T) -> T:
+            values, start = jax.checkpoint(part, prevent_cse=False)(number)
+            place = lambda whole, new: lax.dynamic_update_slice_in_dim(whole, new, start, 0)
+            return jax.tree.map(place, results, values)
+
+        shapes, _ = jax.eval_shape(part, jnp.int32(0))
+        empty = jax.tree.map(lambda s: jnp.zeros((len(rows), *s.shape[1:]), s.dtype), shapes)
+        return for_chunks(write, empty, rows, size)
+
+    return with_chunk_size(run, rows, floats, fewest)

@@ -1,0 +1,1 @@
+"""Gaussians and mixtures, and their algebra."""

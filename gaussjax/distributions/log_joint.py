@@ -1,0 +1,134 @@
+"""ln p(x, z = k) = ln π_k + ln N(x | μ_k, Σ_k): the one log-joint behind every query and pass."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Float, Int
+
+from gaussjax.core import machine
+from gaussjax.core.arrays import Array
+from gaussjax.core.numerics import safe_log
+from gaussjax.core.pytree import pytree, take
+from gaussjax.covariance.storage import Cholesky, Independent, Storage
+from gaussjax.covariance.whitening import Whitener
+from gaussjax.data.rows import Floats, Rows
+from gaussjax.distributions.observation import Observation, column_by_column, jointly
+
+Labels = Int[Array, " c"] | None
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def log_normal(size: Any, log_det: Array, squared_distance: Array) -> Array:
+    """ln N = −½ (D ln 2π + ln det Σ + Δ²).
+
+    Δ² is capped short of overflow, so that a row beyond every component still has a posterior.
+    """
+    cap = jnp.finfo(squared_distance.dtype).max / 1e4
+    capped = jnp.where(squared_distance > cap, cap, squared_distance)
+    return -0.5 * (size * LOG_2PI + log_det + capped)
+
+
+def farthest(dtype: Any) -> float:
+    """The most deviations that queries tell apart. Its square leaves room for thin components."""
+    return float(jnp.finfo(dtype).max) ** 0.5 / 8192
+
+
+def given_labels(log_joint: Float[Array, "k c"], labels: Labels) -> Float[Array, "k c"]:
+    """A row whose label is known has no chance of coming from any other component."""
+    if labels is None:
+        return log_joint
+    own = jnp.arange(len(log_joint), dtype=labels.dtype)[:, None] == labels[None]
+    return jnp.where(own | (labels < 0)[None], log_joint, -jnp.inf)
+
+
+@pytree
+class Terms:
+    """All that the log-joint needs of a model, with each covariance factored once.
+
+    Every leaf has the components on its first axis, so indexing picks some of them.
+    """
+
+    offsets: Float[Array, " k"]
+    means: Float[Array, "k d"]
+    scale: Storage
+    log_det: Float[Array, " k"]
+    whiten: Whitener
+
+    @classmethod
+    def of(cls, weights: Float[Array, " k"], means: Float[Array, "k d"], scale: Storage) -> Self:
+        return cls(safe_log(weights), means, scale, scale.log_det, scale.whitener())
+
+    def squared_distance(self, x: Float[Array, "d c"]) -> Float[Array, "k c"]:
+        """Δ² from each component to each of these columns."""
+        k, own = len(self.means), (self.means, self.whiten)
+        at_once = lambda own: own[1].squared_distance(x[None], own[0])
+        if (group := self._group()) == k:
+            return at_once(own)
+
+        def by_groups() -> Array:
+            picks = np.minimum(np.arange(-(-k // group) * group), k - 1).reshape(-1, group)
+            return lax.map(at_once, take(own, picks)).reshape(-1, x.shape[1])[:k]
+
+        return lax.platform_dependent(cpu=by_groups, default=lambda: at_once(own))
+
+    def _is_fused(self) -> bool:
+        """Whether Δ² is found without storing any residual."""
+        narrow = isinstance(self.scale, Cholesky) and self.means.shape[1] <= machine.NARROW_ROW
+        return narrow or isinstance(self.scale, Independent)
+
+    def _group(self) -> int:
+        """The components whose residuals a CPU holds at once."""
+        k, d = self.means.shape
+        most = max(machine.GROUP_COLUMNS // max(d, 1), 1)
+        return k if self._is_fused() else -(-k // -(-k // most))
+
+    def within_reach(self, x: Float[Array, "c d"]) -> Float[Array, "c d"]:
+        """`x`, cut off where it is so far from every component that Δ² would soon overflow."""
+        means, variances = lax.stop_gradient((self.means, self.scale.variances))
+        reach = farthest(x.dtype) * jnp.sqrt(variances.max(0, keepdims=True))
+        return jnp.clip(x, means.min(0, keepdims=True) - reach, means.max(0, keepdims=True) + reach)
+
+    def at(self, squared_distance: Float[Array, "k c"]) -> Float[Array, "k c"]:
+        """The log-joint of whole rows that lie at these Δ². It falls as they grow."""
+        return self._log_joint(self.means.shape[1], self.log_det[:, None], squared_distance)
+
+    def log_joint(self, observed: Observation, labels: Labels = None) -> Float[Array, "k c"]:
+        found = self._log_joint(observed.size, observed.log_det, observed.squared_distance)
+        return given_labels(found, labels)
+
+    def _log_joint(self, size: Any, log_det: Array, squared_distance: Array) -> Array:
+        return self.offsets[:, None] + log_normal(size, log_det, squared_distance)
+
+    def observer(self, rows: Rows) -> tuple[Callable[[Rows], Observation], Floats]:
+        """The function that observes a chunk of `rows`, and the floats it needs for each row."""
+        means, scale, (k, d) = self.means, self.scale, self.means.shape
+
+        def exactly(chunk: Rows) -> Observation:
+            x = chunk.x.T
+            if k == 1 and not self._is_fused():  # Transposed last, the rows are read in place.
+                distance = (self.whiten((chunk.x - means).T[None]) ** 2).sum(1)
+            else:
+                distance = self.squared_distance(x)
+            return Observation(d, self.log_det[:, None], distance, x[None])
+
+        independent = isinstance(scale, Independent)
+        if rows.complete:  # An accelerator stores no residual unless a product must read it.
+            on_cpu = 3 * k + d * (1 if self._is_fused() else 3 * self._group())
+            return exactly, (on_cpu, 3 * k + d if self._is_fused() else 3 * k * d)
+        if independent and (rows.noise is None or rows.noise.ndim == 2):
+            return lambda chunk: column_by_column(means, scale.variances, chunk), 4 * k * d
+        covariances = scale.dense()
+        return lambda chunk: jointly(means, covariances, chunk), 3 * k * d * d
+
+
+def work_per_row(dense: bool, rank: int, rows: Rows) -> float:
+    """About the multiplications that a step of EM spends on one row and one component."""
+    d = rows.x.shape[1]
+    correlated = dense or rank or (rows.noise is not None and rows.noise.ndim == 3)
+    jointly = not rows.complete and correlated
+    return (d + 4) * (d + 4 if dense or jointly else 8 + 4 * rank) * (d if jointly else 1)

@@ -1,0 +1,116 @@
+"""The E-step: chooses the fastest kernel that is accurate for this model, and has a derivative."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import optax
+from jax import lax
+from jaxtyping import Bool, Float
+
+from gaussjax.core import control, machine
+from gaussjax.core.arrays import Array, is_on_host
+from gaussjax.core.batching import any_in_batch
+from gaussjax.core.pytree import choose, sparse_jvp
+from gaussjax.data import blocks
+from gaussjax.data.rows import Rows
+from gaussjax.data.statistics import Statistics
+from gaussjax.distributions.log_joint import Terms
+from gaussjax.em.kernels import centred, pruned, quadratic
+from gaussjax.em.kernels.interface import Expectation, Frame
+
+Result = tuple[Statistics, Float[Array, ""]]
+
+# From a distant start, sums about the old means cancel, and are taken again about the new. Each
+# time gains all the digits of the precision, so this many are enough for any start.
+_ATTEMPTS = 3
+
+
+def is_large(data: blocks.Data) -> bool:
+    """Whether the faster kernels repay their compilation."""
+    return isinstance(data, blocks.Blocks) or (
+        not data.is_small and len(data) > machine.FEWEST_ROWS_FOR_KERNELS
+    )
+
+
+def is_promising(terms: Terms, frame: Frame, complete: bool) -> Bool[Array, ""] | None:
+    """Whether to try the quadratic kernel, or None where it does not apply."""
+    return quadratic.is_promising(terms) if quadratic.suits(terms, frame, complete) else None
+
+
+def prunes(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
+    """Whether a CPU would take the pruned kernel. An accelerator does better to skip nothing."""
+    rows = blocks.like(data)
+    on_cpu = not control.is_plain() or (is_on_host(rows.x) and machine.is_cpu())
+    return on_cpu and is_large(data) and pruned.suits(terms, frame, rows)
+
+
+def remember(terms: Terms, frame: Frame, data: blocks.Data) -> Any:
+    """The first `memory` for a run of many passes."""
+    return pruned.init(terms, frame, data) if prunes(terms, frame, data) else None
+
+
+def expect(
+    terms: Terms, frame: Frame, data: blocks.Data, promising: Any, memory: Any = None
+) -> tuple[Result, Any]:
+    """The statistics and the log-likelihood, and what the kernels keep for the next pass."""
+    found: Any = None if control.is_plain() else _nothing(terms, frame, data)
+    if promising is not None and is_large(data):
+        found = control.when(
+            promising, lambda: quadratic.expect(terms, frame, data, None)[0], found
+        )
+
+    def measure(state: tuple) -> tuple:
+        old, memory, attempt = state
+        again = frame if old is None else choose(attempt == 0, frame, frame.around(old.statistics))
+        new, memory = _carefully(terms, again, data, memory)
+        return new if old is None else choose(old.accurate, old, new), memory, attempt + 1
+
+    def unfinished(state: tuple) -> Any:
+        found, _, attempt = state
+        if control.is_plain():
+            return found is None or (not found.accurate and attempt < _ATTEMPTS)
+        return any_in_batch(~found.accurate) & (attempt < _ATTEMPTS)
+
+    first: tuple = (found, memory, 0)
+    found, memory, _ = control.while_loop(unfinished, measure, first)
+    return (found.statistics, found.log_likelihood), memory
+
+
+def _carefully(
+    terms: Terms, frame: Frame, data: blocks.Data, memory: Any
+) -> tuple[Expectation, Any]:
+    by = lambda kernel: partial(kernel.expect, terms, frame, data, memory)
+    if not prunes(terms, frame, data):
+        return by(centred)()
+    return (
+        by(pruned)()
+        if control.is_plain()
+        else lax.platform_dependent(cpu=by(pruned), default=by(centred))
+    )
+
+
+def _nothing(terms: Terms, frame: Frame, data: blocks.Data) -> Expectation:
+    shapes = jax.eval_shape(lambda: centred.expect(terms, frame, data, None)[0])
+    return optax.tree.zeros_like(shapes)
+
+
+@jax.custom_jvp
+def expect_once(terms: Terms, frame: Frame, rows: Rows) -> Result:
+    """`expect` within one program, with a derivative and with no memory."""
+    return expect(terms, frame, rows, is_promising(terms, frame, rows.complete))[0]
+
+
+@partial(expect_once.defjvp, symbolic_zeros=True)
+def _expect_jvp(primals: tuple, tangents: tuple) -> tuple[Result, Result]:
+    """With the right origins known, one centred pass is accurate, and plain enough to transpose."""
+    result = expect_once(*primals)
+
+    def once(terms: Terms, frame: Frame, rows: Rows) -> Result:
+        frame = replace(frame, origins=lax.stop_gradient(result[0].mean))
+        if rows.length is not None:  # Reverse mode needs a loop of known length.
+            rows = replace(rows, weights=rows.counted, length=None)
+        return centred.expect(terms, frame, rows, None)[0][:2]
+
+    return result, sparse_jvp(once, primals, tangents)

@@ -1,0 +1,1 @@
+"""What EM needs to know of each kind of mixture."""

@@ -1,0 +1,186 @@
+"""For real data, where a row belongs to only a few components: each tile meets only those.
+
+A component is passed over if its density on the tile is provably under one rounding step of the
+mixture's. What it loses is then under one rounding step of its own count, so the pass is exact.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jaxtyping import Bool, Float
+
+from gaussjax.core import control, linalg, machine
+from gaussjax.core.arrays import Array
+from gaussjax.core.pytree import choose
+from gaussjax.core.threads import map_in_order
+from gaussjax.covariance.storage import Factors, Independent
+from gaussjax.data import blocks
+from gaussjax.data.rows import Rows, chunk_at, for_chunks
+from gaussjax.data.statistics import Moments
+from gaussjax.distributions.log_joint import Terms
+from gaussjax.em.kernels import quadratic, tiling
+from gaussjax.em.kernels.interface import Expectation, Frame, Sums, expectation
+from gaussjax.em.kernels.tile import Scratch, add_tile, claims, pick, put
+from gaussjax.em.kernels.tiling import Tiles
+
+# A sort costs about as much as one pass with every component. It is repeated after this many
+# passes' worth of work, so it never takes much of the time, however fast the model moves.
+_WORK_BETWEEN_SORTS = 20
+
+# A tile's own sums keep their digits only along directions that are at most this much thinner,
+# in variance, than its columns.
+_THINNEST = 1e3
+
+# A component that takes less than this much of its expected share may have been denied a part that
+# matters, and so the pass is repeated.
+_LEAST_TAKEN = 1e-3
+
+
+# Sums about a tile's centre are trusted for a component whose variances last changed by less than
+# this. Their rounding is bounded beside the old variances, and so is small beside the new.
+_STEADY = 0.5
+
+
+class Memory(NamedTuple):
+    """What one pass leaves for the next."""
+
+    tiles: list[Tiles]
+    terms: Terms  # Those that the bounds hold for.
+    work: Float[Array, ""] | float  # Since the last sort, in passes with every component.
+
+
+def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
+    """Whether this kernel applies, and there is anything to pass over."""
+    low_rank = isinstance(terms.scale, Factors) or frame.probe is not None
+    same_shape = isinstance(terms.scale, Independent) != frame.dense
+    plain = rows.complete and rows.labels is None and rows.mesh is None
+    return plain and same_shape and not low_rank and len(terms.means) > 1
+
+
+def init(terms: Terms, frame: Frame, data: blocks.Data) -> Memory | None:
+    """A memory that is due for a sort, or None where there is to be no sorted copy."""
+    if isinstance(data, blocks.Blocks) and data.source is None:
+        return None
+    rows, (k, d) = blocks.source(data), terms.means.shape
+    for_each_row = d + 1 + (k + d * d * frame.dense) / tiling.tile_size(rows, k)
+    if len(rows) * for_each_row * rows.x.dtype.itemsize > machine.SORTED_COPY_BYTES:
+        return None
+    if control.is_plain():
+        return Memory([], terms, np.inf)
+    tiles = jax.eval_shape(partial(tiling.arrange, dense=frame.dense), terms, rows)
+    return Memory(optax.tree.zeros_like(tiles), terms, jnp.asarray(np.inf, rows.x.dtype))
+
+
+def expect(
+    terms: Terms, frame: Frame, data: blocks.Data, memory: Memory | None
+) -> tuple[Expectation, Memory | None]:
+    if memory is None:
+        sums = blocks.merged(blocks.each(partial(_sums_as_they_lie, terms, frame), data))
+        return _expectation(sums, frame), None
+    change = _Change.since(memory.terms, terms, frame, memory.work < np.inf)
+    sort = lambda: (tiling.arrange(terms, data, frame.dense), np.zeros((), terms.means.dtype))
+    tiles, work = control.when(memory.work > _WORK_BETWEEN_SORTS, sort, (memory.tiles, memory.work))
+    each = map_in_order if control.is_plain() else map
+    found = each(partial(_sums_of_tiles, terms, frame, change), tiles)
+    sums, nearest, tried = zip(*found, strict=True)
+    tiles = [block._replace(nearest=new) for block, new in zip(tiles, nearest, strict=True)]
+    work = work + sum(tried) / (len(blocks.source(data)) * len(terms.means))
+    return _expectation(blocks.merged(sums), frame), Memory(tiles, terms, work)
+
+
+class _Change(NamedTuple):
+    """What a pass needs to know of each component, beyond its terms."""
+
+    drift: tiling.Drift
+    precisions: Float[Array, "k d"]
+    may_own: Bool[Array, " k"]  # Whether a tile's stored sums can serve it.
+    is_steady: Bool[Array, " k"]
+
+    @staticmethod
+    @control.piece(fetch=False)
+    def since(old: Terms, terms: Terms, frame: Frame, has_moved: Any) -> "_Change":
+        drift, precisions = tiling.Drift.between(old, terms), terms.scale.precisions
+        thick = (precisions * terms.scale.variances).max(1) < _THINNEST
+        first_attempt = (frame.origins == terms.means).all(1)
+        steady = has_moved & first_attempt & (drift.change < _STEADY)
+        return _Change(drift, precisions, thick & first_attempt, steady)
+
+
+@control.piece()
+def _expectation(sums: Sums, frame: Frame) -> Expectation:
+    found, count = expectation(sums, frame), sums.moments.count
+    served = (count >= _LEAST_TAKEN * frame.shares * count.sum()).all()
+    return found._replace(accurate=found.accurate & served)
+
+
+def _no_sums(terms: Terms, frame: Frame) -> Sums:
+    zeros = jnp.zeros_like(terms.means)
+    moments = Moments(zeros[:, 0], zeros, linalg.embed(zeros) if frame.dense else zeros)
+    return Sums(moments, zeros[0, 0])
+
+
+@control.piece(hot=True)
+def _sums_of_tiles(
+    terms: Terms, frame: Frame, change: _Change, tiles: Tiles
+) -> tuple[Sums, Float[Array, "t k"], Float[Array, ""]]:
+    """The sums, the new bounds, and the pairs of a row and a component that were tried."""
+    (_, d, size), variances = tiles.x.shape, terms.scale.variances
+    nearest, farthest = tiling.bounds(tiles, terms, change.drift)
+    contenders = claims(terms, frame, nearest) >= terms.at(farthest**2).max(0)[None]
+    owns = contenders & change.may_own[:, None] & (contenders.sum(0) == 1)[None]
+    contested = ~owns.any(0) & (tiles.moments.count > 0)
+    numbers = jnp.flatnonzero(contested, size=len(contested))
+
+    def visit(i: Array, state: tuple) -> tuple:
+        sums, scratch, nearest, tried = state
+        number, local = pick(numbers, i), None
+        x, weights, centre, own = pick((tiles.x, tiles.weights, tiles.centres, nearest), number)
+        if not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
+            excess = quadratic.cancellation(
+                terms.means - centre[None], variances, change.precisions
+            )
+            local = centre, jnp.where(change.is_steady, excess, jnp.inf)
+        sums, scratch, own, count = add_tile(terms, frame, x, weights, own, sums, scratch, local)
+        return sums, scratch, put(nearest, number, own), tried + count
+
+    owned = control.when(
+        owns.any(), lambda: _owned(terms, frame, tiles, owns), _no_sums(terms, frame)
+    )
+    first = (owned, Scratch.of(terms, frame, size), nearest.T, jnp.int32(0))
+    sums, _, nearest, tried = lax.fori_loop(0, contested.sum(), visit, first)
+    return sums, nearest, tried.astype(nearest.dtype) * size
+
+
+def _owned(terms: Terms, frame: Frame, tiles: Tiles, owns: Bool[Array, "k t"]) -> Sums:
+    """A tile with one contender belongs to it whole, so its stored sums stand for its rows."""
+    own = tiles.moments.about(terms.means[owns.argmax(0)] - tiles.centres)
+    own = choose(owns.any(0), own, optax.tree.zeros_like(own))
+    own = jax.tree.map(partial(linalg.einsum, "kt,t...->k...", owns.astype(own.count.dtype)), own)
+    if frame.dense:
+        distance = jnp.trace(terms.whiten(terms.whiten(own.second).mT), axis1=1, axis2=2)
+    else:
+        distance = terms.scale.trace_solve(own.second)
+    peaks = jnp.where(own.count > 0, terms.at(jnp.zeros_like(own.count[:, None]))[:, 0], 0)
+    return Sums(frame.adopt(own), (own.count * peaks - distance / 2).sum())
+
+
+@control.piece(fetch=False, hot=True)
+def _sums_as_they_lie(terms: Terms, frame: Frame, rows: Rows) -> Sums:
+    """With no sort there are no bounds. The sums still leave out whoever takes no share."""
+    size, unknown = (
+        min(tiling.tile_size(rows, len(terms.means)), len(rows)),
+        jnp.zeros_like(terms.offsets),
+    )
+
+    def visit(number: Array, state: tuple[Sums, Scratch]) -> tuple[Sums, Scratch]:
+        chunk, _ = chunk_at(rows, number, size)
+        return add_tile(terms, frame, chunk.x.T, chunk.counted, unknown, *state)[:2]
+
+    return for_chunks(visit, (_no_sums(terms, frame), Scratch.of(terms, frame, size)), rows, size)[
+        0
+    ]

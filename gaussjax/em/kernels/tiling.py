@@ -1,0 +1,145 @@
+"""Rows sorted into tiles that are much alike, and bounds on Δ from each tile to each component.
+
+The bounds are rigorous, and cheap to keep as the model moves (after Elkan, 2003). A sort that has
+gone stale therefore costs time, and never accuracy.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from gaussjax.core import control, linalg, machine
+from gaussjax.core.arrays import Array, aligned, namespace, to_host
+from gaussjax.core.numerics import largest
+from gaussjax.core.pytree import take
+from gaussjax.core.threads import map_in_order
+from gaussjax.covariance.storage import Independent
+from gaussjax.data import blocks
+from gaussjax.data.rows import Rows
+from gaussjax.data.statistics import Moments
+from gaussjax.distributions import queries
+from gaussjax.distributions.log_joint import Terms
+from gaussjax.distributions.observation import Observation
+
+
+class Tiles(NamedTuple):
+    """A block of tiles. Padding repeats a real row with no weight, so no bound need mask it."""
+
+    x: Float[Array, "t d c"]
+    weights: Float[Array, "t c"]
+    centres: Float[Array, "t d"]
+    half_widths: Float[Array, "t d"]  # Of the box around the rows.
+    moments: Moments  # About the centres.
+    nearest: Float[Array, "t k"]  # At most the least Δ from each component to the tile's rows.
+
+
+def tile_size(rows: Rows, k: int) -> int:
+    return rows.chunk_size or machine.tile_rows(rows.x.shape[1], k)
+
+
+def arrange(terms: Terms, data: blocks.Data, dense: bool) -> list[Tiles]:
+    """Sorts the rows by their best component, and then by how far they lie from it."""
+    rows, k = blocks.source(data), len(terms.means)
+    size, terms = tile_size(rows, k), to_host(terms) if control.is_plain() else terms
+    xp = namespace(terms.means)
+    # A tile may span two components, so those that are neighbours in the order should be near.
+    spread = terms.means.var(0) / terms.scale.variances.mean(0)
+    terms = take(terms, xp.argsort(terms.means[:, spread.argmax()]))
+    places = blocks.joined(blocks.each(partial(_places, terms), data), data)
+    counted = None if rows.weights is None and rows.length is None else rows.counted
+    if counted is None:
+        order, n_live = _sorted(places / k), len(rows)
+    else:
+        live = counted != 0
+        order, n_live = _sorted(xp.where(live, places / (k + 1), 1)), live.sum(dtype=np.int32)
+
+    def block_of(tiles: Int[Array, " t"], room: int) -> Tiles:
+        ranks = (tiles[:, None] * size + xp.arange(size, dtype=np.int32)[None]).ravel()
+        picks = xp.take(order, xp.minimum(ranks, n_live - 1))
+        weights = (ranks < n_live).astype(rows.x.dtype)
+        weights = weights if counted is None else weights * xp.take(counted, picks)
+        x = xp.take(rows.x, picks, axis=0)
+        if xp is np:
+            x, weights = aligned(x, room * size), aligned(weights, room * size)
+        return _describe(x.reshape(room, size, -1), weights.reshape(room, size), k, dense)
+
+    count = math.ceil(len(rows) / size)
+    if isinstance(data, Rows):
+        return [block_of(xp.arange(count, dtype=np.int32), count)]
+    # Tiles differ in cost, so they are dealt out in turn.
+    room, n_blocks = len(data.like) // size + 1, len(list(data.parts))
+    deal = lambda first: block_of(np.arange(first, count, n_blocks, dtype=np.int32), room)
+    return list(map_in_order(deal, range(n_blocks)))
+
+
+def _place(log_joint: Float[Array, "k c"], observed: Observation) -> Float[Array, " c"]:
+    """The best component's number, plus a fraction that grows with the distance from it."""
+    best = queries.predict(log_joint, observed).astype(log_joint.dtype)
+    is_best = log_joint == largest(log_joint)[None]
+    distance = largest(jnp.where(is_best, observed.squared_distance, 0))
+    return jnp.maximum(best, 0) + 0.99 - 0.99 / (1 + distance / observed.size)
+
+
+def _places(terms: Terms, block: Rows) -> Float[Array, " n"]:
+    return queries.of_block(_place, block, terms)
+
+
+def _sorted(keys: Float[Array, " n"]) -> Int[Array, " n"]:
+    """The order of keys from 0 to 1. Packed with its row's number, each sorts much faster."""
+    xp, bits = namespace(keys), (len(keys) - 1).bit_length()
+    if bits > 22:  # Too few bits would be left for the key.
+        return xp.argsort(keys).astype(np.int32)
+    levels = (xp.nan_to_num(keys) * (2 ** min(31 - bits, 20) - 1)).astype(np.int32)
+    return xp.sort((levels << bits) | xp.arange(len(keys), dtype=np.int32)) & (2**bits - 1)
+
+
+@control.piece(2, 3, fetch=False, hot=True)
+def _describe(x: Float[Array, "t c d"], weights: Float[Array, "t c"], k: int, dense: bool) -> Tiles:
+    def of_tile(x: Array, weights: Array) -> tuple:
+        low, high = x.min(1), x.max(1)
+        centre = (low + high) / 2
+        return centre, (high - low) / 2, Moments.of(x - centre[:, None], weights, dense)
+
+    centres, half_widths, moments = jax.lax.map(lambda tile: of_tile(*tile), (x.mT, weights))
+    return Tiles(x.mT, weights, centres, half_widths, moments, jnp.zeros((len(x), k), x.dtype))
+
+
+class Drift(NamedTuple):
+    """How a model has moved: for every row, the new Δ is at least `shrink` · the old − `shift`."""
+
+    shrink: Float[Array, " k"]
+    shift: Float[Array, " k"]
+    change: Float[Array, " k"]  # At least the largest relative change in any variance.
+
+    @staticmethod
+    def between(old: Terms, new: Terms) -> "Drift":
+        shift = new.whiten.squared_distance(old.means[..., None], new.means)[:, 0] ** 0.5
+        if isinstance(new.scale, Independent):
+            ratios = new.scale.pivots / old.scale.pivots
+            return Drift(1 / ratios.max(1), shift, abs(ratios**2 - 1).max(1))
+        # The changes are the eigenvalues of this, and its powers bound the largest.
+        changes = linalg.gram(old.whiten(new.scale.root()))
+        changes -= linalg.identity_like(changes)
+        change = (linalg.gram(linalg.gram(changes)) ** 2).sum((1, 2)) ** (1 / 8)
+        return Drift((1 + change) ** -0.5, shift, change)
+
+
+def bounds(
+    tiles: Tiles, terms: Terms, drift: Drift
+) -> tuple[Float[Array, "k t"], Float[Array, "k t"]]:
+    """The least and the most Δ from each component to each tile's rows."""
+    shrink, shift = drift.shrink[:, None], drift.shift[:, None]
+    if isinstance(terms.scale, Independent):
+        radius = linalg.matmul(terms.scale.precisions, tiles.half_widths.T**2)
+    else:
+        radius = jax.tree.map(jnp.abs, terms.whiten).squared_distance(
+            tiles.half_widths.T[None], jnp.zeros_like(terms.means)
+        )
+    centre, radius = terms.squared_distance(tiles.centres.T) ** 0.5, radius**0.5
+    nearest = jnp.fmax(jnp.fmax(shrink * tiles.nearest.T - shift, centre - radius), 0)
+    return nearest, centre + radius

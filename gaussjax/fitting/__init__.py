@@ -1,1 +1,0 @@
-"""Fitting: the M-step, the one EM loop, and all that is built around it."""

@@ -1,0 +1,1 @@
+"""Fitting by gradient, and standard errors from the curvature."""

@@ -1,0 +1,1 @@
+"""Iteration to a fixed point. Only the result knows what a Gaussian is."""

@@ -1,0 +1,1 @@
+"""The default fit: where to start EM, and which of its optima to keep."""

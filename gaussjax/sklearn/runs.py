@@ -1,0 +1,89 @@
+"""One run of EM, by scikit-learn's rules wherever a parameter has been set."""
+
+from typing import Any
+
+import numpy as np
+from sklearn import mixture as theirs
+
+from gaussjax.core import control
+from gaussjax.covariance import structures
+from gaussjax.data import inputs
+from gaussjax.distributions.mixture import Mixture
+from gaussjax.em import run
+from gaussjax.em.families.base import Setup
+from gaussjax.em.problem import Problem
+from gaussjax.iterate.stopping import Stopping
+from gaussjax.search import search, solver
+from gaussjax.search.chance import Chance
+from gaussjax.sklearn.conversion import on_host
+
+
+def given_starts(estimator: Any, x: np.ndarray, random: np.random.RandomState) -> list[Mixture]:
+    """The starts that scikit-learn itself would make, or none if no parameter asks for them."""
+    e = estimator
+    if all(a is None for a in (e.init_params, e.weights_init, e.means_init, e.precisions_init)):
+        return []
+    x = np.where(np.isnan(x), np.nanmean(x, axis=0), x).astype(np.float64)
+    variances = x.var(0)
+    least = 1e-6 * float(variances.min(where=variances > 0, initial=1))
+    maker: Any = theirs.GaussianMixture(
+        e.n_components,
+        covariance_type=e.covariance_type if e.covariance_type in structures.COMMON else "full",
+        reg_covar=least if e.reg_covar is None else e.reg_covar,
+        max_iter=0,
+        init_params=e.init_params or "kmeans",
+        weights_init=e.weights_init,
+        means_init=e.means_init,
+        precisions_init=e.precisions_init,
+        random_state=random,
+    )
+    maker.covariances_ = None  # Given precisions and no steps, it reads this without having set it.
+    return [on_host(maker.fit(x)) for _ in range(e.n_init or 1)]
+
+
+@control.driven()
+def one_run(
+    estimator: Any,
+    problem: Problem,
+    start: Mixture | None,
+    seed: int,
+    number: int = 0,
+    bound_before: float = -np.inf,
+) -> run.Outcome:
+    """From `start`, or else from the search. The winning start's steps count towards `max_iter`.
+
+    `bound_before` is the log-likelihood one step before `start`, which a warm start knows.
+    """
+    e, dtype, k = estimator, problem.rows.x.dtype, estimator.n_components
+    stopping = Stopping.of(
+        e.max_iter, e.tol, dtype, True, "distance" if e.tol is None else "likelihood"
+    )
+    start, textbook = inputs.converted(start, dtype), e.reg_covar is not None
+    setup, searched, prepared = Setup(problem.request), None, None
+    if start is None or not textbook:
+        # A repair builds on another run's steps, so a short budget allows only fresh starts.
+        short = e.max_iter < search.Effort().most_steps
+        # Of several starts, the second is the whole search, so they are no worse than the default.
+        n_runs = 1 if e.n_init and number != 1 else search.N_VIEWS if short else -1
+        effort = search.Effort(number % search.N_VIEWS, min(e.max_iter, search.Effort().most_steps))
+        chance, plan = Chance(np.uint32(seed)), solver.Plan(k, effort=effort)
+        prepared = solver.sample_and_prepare(chance, problem, start, np.int32(n_runs), plan)
+        setup, start, searched = (
+            setup if textbook else prepared.setup,
+            prepared.start,
+            prepared.searched,
+        )
+
+    begun = run.begin(start, problem.data, setup)
+    so_far = (
+        searched._replace(n_passes=np.int32(max(searched.n_passes - 1, 0))) if searched else begun
+    )
+    room = max(len(so_far.history), 1 << min(int(e.max_iter), 1 << 20).bit_length())
+    history = np.pad(so_far.history, (0, room - len(so_far.history)), "edge")
+    begun = begun._replace(
+        n_passes=so_far.n_passes, history=history, objective=dtype.type(bound_before)
+    )
+    converge = lambda outcome, _: run.converge(outcome, problem.data, setup, stopping)
+    if prepared is None or textbook:
+        return converge(begun, 0)
+    return solver.finish(begun, problem, prepared, stopping, converge)

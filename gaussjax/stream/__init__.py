@@ -1,0 +1,1 @@
+"""Rows that do not fit in memory: sources, blocks and checkpoints."""
