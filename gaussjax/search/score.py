@@ -118,7 +118,9 @@ def evidence(
         own = log_det(shapes)
 
     # Small matrices take all the strengths at once, and large ones take no more memory.
-    groups = strengths.reshape((1, -1) if shapes.size <= machine.SINGLE_THREADED_LAPACK else (-1, 1))
+    groups = strengths.reshape(
+        (1, -1) if shapes.size <= machine.SINGLE_THREADED_LAPACK else (-1, 1)
+    )
 
     def consider(i: Any, best: Evidence) -> Evidence:
         strength = xp.asarray(groups, dtype)[i][:, None]
@@ -126,7 +128,9 @@ def evidence(
         share, change = n / (n + strength), (shapes - pooled)[None]
         blend = log_det(pooled[None] + leading(share, change) * change)
         gammas = lambda dof: _log_gamma((dof[..., None] - order[None, None]) / 2).sum(2)
-        each = gammas(dof + n) - gammas(dof) + dof / 2 * (common[None] - blend + d * xp.log(1 - share))
+        each = (
+            gammas(dof + n) - gammas(dof) + dof / 2 * (common[None] - blend + d * xp.log(1 - share))
+        )
         each += n / 2 * (own[None] - blend + d * (1 + math.log(2) - xp.log(n + strength)))
         totals = xp.nan_to_num(each.sum(1), nan=-np.inf)
         found = Evidence(totals.max(), strength[totals.argmax(), 0])
