@@ -119,7 +119,7 @@ def log_likelihood(model, x):
 
 
 def conditional(mean, matrix, given, values):
-    """B2 and B3, as the textbook writes them."""
+    """The conditional mean and covariance, as the textbook writes them."""
     given = np.asarray(given) % len(mean)
     kept = np.setdiff1d(np.arange(len(mean)), given)
     gain = np.linalg.solve(matrix[np.ix_(given, given)], matrix[np.ix_(given, kept)]).T

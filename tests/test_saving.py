@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import gaussjax as gj
+from gaussjax.core.naming import named
 from tests.helpers import ROOT, STORAGES, close, from_labels, gaussian, mixture, overlapping
 
 X, GROUPS = overlapping(d=4)
@@ -59,12 +60,29 @@ def test_truncated_foreign_and_newer_files_are_named(tmp_path):
             gj.load(path)
     for metadata, message in (
         (None, "not a gaussjax"),
-        ({"gaussjax": "2"}, "Upgrade"),
+        ({"gaussjax": "3"}, "Upgrade"),
         ({"gaussjax": "1"}, "damaged"),
     ):
         save_file({"a": np.zeros(1, np.float32)}, path, metadata)
         with pytest.raises(ValueError, match=message):
             gj.load(path)
+
+
+def test_version_2_still_opens_with_its_names():
+    fit = gj.load(FIXTURES.with_name("v2") / "fit.safetensors")
+    assert fit.mixture.columns == ("a", "b", "c", 7)
+    close(named(fit, None), MODELS["fit"](), 1e-4)
+
+
+def test_any_changed_byte_is_refused_and_errors_name_the_users_path(tmp_path):
+    gj.save(path := tmp_path / ("m" * 255), mixture())
+    whole = path.read_bytes()
+    for place in range(0, len(whole), 7):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 2]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match="mmmm"):
+            gj.load(path)
+    with pytest.raises(FileNotFoundError, match="absent/model'"):
+        gj.save(tmp_path / "absent" / "model", mixture())
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

@@ -147,7 +147,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _read(self, X: Any, sample_weight: Any, reset: bool, least: int) -> tuple[np.ndarray, Any]:
         self._validate_params()
         x = self._rows(X, reset, least)
-        if sample_weight is not None and np.ndim(sample_weight):
+        if sample_weight is not None and not isinstance(sample_weight, Real):
             sample_weight = inputs.numeric(sample_weight, "sample_weight")
         return x, _check_sample_weight(sample_weight, x, dtype=x.dtype, ensure_non_negative=True)
 

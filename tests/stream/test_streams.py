@@ -1,16 +1,21 @@
 import itertools
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 import gaussjax as gj
+from gaussjax.core import machine
+from gaussjax.data import census
+from gaussjax.data.rows import Rows
 from tests.helpers import CENTRES, KEY, ROOT, blobs, close
 
 X, GROUPS = blobs(0, 0.35 * CENTRES, (9000, 6000, 5000))
 # Sorted by cluster, the worst order for a stream.
 X = X[np.argsort(GROUPS, stable=True)].astype(np.float32)
 CUTS = [0, 1, 700, 700, 9000, 15_001, len(X)]
+FIXTURES = ROOT / "tests" / "fixtures"
 SMALL = {"block_size": 1024}
 
 
@@ -39,7 +44,7 @@ def test_sorted_data_does_not_spoil_the_start_and_ragged_batches_compile_nothing
     assert gj.fit_stream(KEY, batches(), 3, **SMALL).log_likelihood == pytest.approx(top, abs=0.1)
     assert capsys.readouterr().err == ""
     compilations.clear()
-    gj.fit_stream(KEY, lambda: np.array_split(X[:7777], 13), 3, progress=True, **SMALL)
+    gj.fit_stream(KEY, lambda: np.array_split(X[77:], 13), 3, progress=True, **SMALL)
     assert compilations == []
     assert "survey" in capsys.readouterr().err
 
@@ -84,14 +89,58 @@ def test_an_interrupted_fit_resumes_to_the_same_result(tmp_path):
         gj.fit_stream(KEY, batches(), 3, checkpoint=path, **SMALL)
 
 
-def test_a_version_1_checkpoint_still_resumes(tmp_path):
-    path = shutil.copy(ROOT / "tests" / "fixtures" / "v1" / "checkpoint.npz", tmp_path)
-    fit = gj.fit_stream(KEY, batches(), 3, checkpoint=path, max_iter=0, **SMALL)
-    assert fit.n_iter == 3  # The steps that the file had already taken.
-    close(fit.mixture, gj.fit_stream(KEY, batches(), 3, max_iter=3, **SMALL).mixture, 1e-2)
+def test_a_version_1_checkpoint_becomes_the_start(tmp_path):
+    path = shutil.copy(FIXTURES / "v1" / "checkpoint.npz", tmp_path)
+    saved = np.load(path)[".best.components.mean"]
+    close(
+        gj.fit_stream(KEY, batches(), 3, checkpoint=path, max_iter=0, **SMALL).mixture.means,
+        saved,
+        0,
+    )
+    assert gj.fit_stream(KEY, batches(), 3, checkpoint=path, **SMALL).converged
 
 
-def test_fit_streams_a_memory_map_and_keeps_its_private_changes(tmp_path):
+def test_a_version_2_checkpoint_resumes_with_or_without_the_loops_state(tmp_path):
+    entries = dict(np.load(FIXTURES / "v2" / "checkpoint.npz"))
+    bare = {name: a for name, a in entries.items() if not name.startswith("loop")}
+    for kept in (entries, bare):
+        np.savez(path := tmp_path / "checkpoint.npz", **kept)
+        fit = gj.fit_stream(KEY, batches(X.round(2)), 3, checkpoint=path, max_iter=0, **SMALL)
+        assert fit.n_iter == entries["n_passes"] > 0
+        close(fit.mixture.means, entries["model.components.mean"], 1e-2)
+
+
+def test_a_checkpoint_resumes_only_on_the_same_rows_weights_and_options(tmp_path):
+    swapped, path = X.copy(), tmp_path / "state"
+    swapped[[5000, 5001], 0] = X[[5001, 5000], 0]  # No column's count, sum or range changes.
+    gj.fit_stream(KEY, batches(), 3, checkpoint=path, max_iter=2, **SMALL)
+    for stream, options in (
+        (batches(swapped), {}),
+        (lambda: [{"x": X, "sample_weight": np.where(np.arange(len(X)) == 9, 2, 1)}], {}),
+        (batches(), {"accelerate": False}),
+    ):
+        with pytest.raises(ValueError, match="other data, options or key"):
+            gj.fit_stream(KEY, stream, 3, checkpoint=path, **options, **SMALL)
+
+
+def test_a_census_counts_past_the_range_of_int32():
+    found = census.count(Rows(X[:1024]))
+    for _ in range(23):
+        found = found.merge(found)
+    assert (found.n_rows, found.weight) == (2.0**33, 2.0**33)
+    assert not any(flag.any() for flag in found.faults(3, 3, False).values())
+
+
+def test_a_small_memory_map_is_loaded_and_so_works_under_vmap(tmp_path):
+    np.save(tmp_path / "x.npy", X[:500])
+    x = np.load(tmp_path / "x.npy", mmap_mode="r")
+    fits = jax.vmap(lambda key: gj.fit(key, x, 1))(jax.random.split(KEY))
+    close(fits.mixture.mean, np.stack([x.mean(0)] * 2), 1e-4)
+
+
+def test_fit_streams_a_large_memory_map_and_keeps_its_private_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 1e8)
+    monkeypatch.setattr("gaussjax.search.fit.read", pytest.fail)
     np.save(tmp_path / "x.npy", np.tile(X, (60, 1)))
     x = np.load(tmp_path / "x.npy", mmap_mode="c")
     x += 1e4

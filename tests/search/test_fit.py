@@ -3,10 +3,7 @@
 import importlib.util
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import pandas as pd
-import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -96,7 +93,7 @@ def test_far_rows_keep_a_component_of_their_own_and_the_fit_says_which(extra):
     assert "Floored" in repr(fit)
 
 
-def test_m9_a_clump_inside_a_cluster_does_not_win():
+def test_a_clump_inside_a_cluster_does_not_win():
     for seed in range(3):
         fit = fit_padded(np.vstack([X3, np.tile(X3[0], (3, 1))]), 4, seed)
         assert not fit.floored.any()
@@ -143,48 +140,6 @@ def test_units_change_the_fit_only_by_the_same_map(in_plain_units, powers, shift
     assert (np.diff(mapped.history) > -rounding).all()
 
 
-def test_any_container_gives_what_the_float_array_gives():
-    whole = np.round(10 * X).astype(int)
-    expected = gj.fit(KEY, whole.astype(np.float32), 3)
-    nullable = pd.DataFrame(whole).astype("Int64")
-    for x in (
-        whole,
-        whole.tolist(),
-        pd.DataFrame(whole),
-        nullable,
-        pl.DataFrame(whole),
-        np.asfortranarray(whole),
-    ):
-        close(gj.fit(KEY, x, 3), expected, 0)
-    assert gj.mle(whole[:, 0]).mean == pytest.approx(whole[:, 0].mean())
-    nullable.iloc[0, 0] = pd.NA
-    gaps = [
-        nullable,
-        pl.DataFrame(whole).with_columns(column_0=pl.Series([None, *whole[1:, 0].tolist()])),
-        np.ma.masked_where(nullable.isna(), whole),
-    ]
-    for x in gaps:
-        close(
-            expected.mixture.log_prob(x)[0],
-            expected.mixture.marginal([1]).log_prob(whole[0, 1]),
-            1e-5,
-        )
-
-
-@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
-def test_the_column_at_fault_is_named(frame):
-    with pytest.raises(TypeError, match=r"text.*'species'"):
-        gj.fit(KEY, frame({"size": [1.0, 2, 3], "species": ["a", "b", "c"]}), 1)
-    for seconds in (1.7e9 + 20 * X[:, 0], 1.7e9 + 20 * NOISE + 86_400 * GROUPS, 1.7e9 + NOISE):
-        with pytest.raises(ValueError, match=r"float32.*jax_enable_x64.*'when'"):
-            gj.fit(KEY, frame({"size": NOISE, "when": seconds}), 3)
-
-
-def test_a_request_too_large_for_memory_is_refused():
-    with pytest.raises(ValueError, match=r"[\d,]+ GB.*LowRank"):
-        gj.fit(KEY, np.zeros((4, 100_000), np.float32), 2)
-
-
 def test_vmap_gives_what_a_loop_gives_and_a_failure_stays_in_its_member():
     members = [X3, X3[:500], X3[:2], X3 * 20 + [1.7e9, 0, 0], np.vstack([X3, [0, np.inf, 0]])]
     x, weights = map(np.stack, zip(*map(padded, members), strict=True))
@@ -200,7 +155,7 @@ def test_vmap_gives_what_a_loop_gives_and_a_failure_stays_in_its_member():
         close(pick(i), (alone.mixture, alone.bic), 1e-4)
 
 
-def test_rows_of_zero_weight_change_no_start():
+def test_rows_of_zero_weight_change_no_start(x64):
     x = np.random.default_rng(0).random((400, 3))  # No clusters, so every start ends elsewhere.
     spread_out, weights = np.full((1024, 3), 1e30), np.arange(1024) % 5 > 2
     weights[1000:], spread_out[np.flatnonzero(weights)[:400]] = False, x
@@ -214,18 +169,6 @@ def test_the_subsample_finds_rare_far_rows_among_many():
     )
     for seed in range(3):
         assert_recovers(gj.fit(jax.random.key(seed), x, 5), x[groups < 4], groups[groups < 4])
-
-
-def test_a_component_that_collapsed_in_the_sample_restarts_unless_it_is_far():
-    means = [[0.0, 0], [10, 2], [1, 1], [500, 500]]
-    found = gj.Mixture.from_variances(
-        [0.6, 0.38, 0.01, 0.01], means, [[1.0] * 2] * 2 + [[1e-10] * 2] * 2
-    )
-    spec = Spec(found.structure, floor=Floor(jnp.ones(2), jnp.zeros(2)))
-    start = collapse.release(collapse.judge(found, 0.0, 200.0, 200.0, spec), spec, movable=True)
-    assert start.weights[2] == start.weights[0]
-    close(start.component(0).mahalanobis(start.means[2]), 0.5, 1e-6)
-    close((start.means[3], start.components.variance), (means[3], np.ones((4, 2))), 1e-6)
 
 
 @pytest.mark.parametrize("flaw", ["empty", "two empty", "collapsed"])
@@ -246,12 +189,13 @@ def test_a_lost_component_of_the_users_start_is_restarted(flaw):
     assert fit_padded(x, 3, init=start, max_iter=2).status == gj.Status.COLLAPSED
 
 
-def test_a_single_start_that_collapses_is_restarted():
+def test_a_single_start_that_collapses_gives_way_to_a_sound_one():
     x = np.vstack([X3, np.tile([2.0, 2, 0], (25, 1))])
-    fits = [fit_padded(x, 4, seed, n_init=1) for seed in range(8)]
-    restarted = [fit for fit in fits if np.diff(fit.history).min() < -10]
-    assert restarted
-    assert not any(fit.floored.any() for fit in restarted)
+    spike = gj.Mixture.from_variances(
+        np.ones(4) / 4, [*np.c_[CENTRES, [0] * 3], x[-1]], [1, 1, 1, 0.01]
+    )
+    assert gj.run_em(spike, x, covariance="full").status == gj.Status.COLLAPSED
+    assert not any(fit_padded(x, 4, seed, n_init=1).floored.any() for seed in range(8))
 
 
 @pytest.mark.parametrize(("n", "n_init"), [(40, None), (30, 1)])

@@ -22,7 +22,7 @@ B, Y = np.array([1.0, -2, 0.5]), np.array([0.3, 0.1, -1])
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-def test_l1_l2_l3_match_the_textbook(storage, x64):
+def test_joint_evidence_and_posterior_match_the_textbook(storage, x64):
     (prior, mean, matrix), (noise, bias, spread) = gaussian(storage), gaussian(storage, 3, seed=1)
     channel, offset = gj.LinearGaussian(A, B, noise), B + bias
     own, heard = np.linalg.inv(matrix), np.linalg.inv(spread)
@@ -39,7 +39,7 @@ def test_l1_l2_l3_match_the_textbook(storage, x64):
     close(channel.posterior(prior, np.stack([B, Y])).mean[1], posterior.mean)
 
 
-def test_m8_bayes_rule_holds_pointwise_for_a_mixture_prior(x64):
+def test_bayes_rule_holds_pointwise_for_a_mixture_prior(x64):
     prior, (noise, bias, spread) = mixture(), gaussian(d=3)
     channel, x = gj.LinearGaussian(A, B, noise), np.array([0.2, -1, 0.4, 1])
     both = np.log(np.exp(log_joint(prior, x)).sum()) + stats.multivariate_normal(

@@ -1,8 +1,5 @@
-import re
-import tracemalloc
 import warnings
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,10 +13,7 @@ from sklearn.mixture import GaussianMixture
 import gaussjax as gj
 from gaussjax.sklearn import to_sklearn
 from tests.helpers import (
-    CENTRES,
     COMMON,
-    KEY,
-    blobs,
     close,
     from_labels,
     log_joint,
@@ -67,7 +61,7 @@ def test_run_em_follows_scikit_learn_step_by_step(load, covariance, x64):
         )
 
 
-def test_m4_m5_m6_the_halves_of_a_step(x64):
+def test_the_halves_of_a_step(x64):
     m = start()
     r, seen = softmax(log_joint(m, X), 1), gj.e_step(m, X)
     close(seen.count, r.sum(0))
@@ -86,7 +80,7 @@ def test_m4_m5_m6_the_halves_of_a_step(x64):
 
 
 @given(seed=st.integers(0, 10_000), accelerate=st.booleans())
-def test_m6_no_step_lowers_the_likelihood(seed, accelerate, x64):
+def test_no_step_lowers_the_likelihood(seed, accelerate, x64):
     x, _ = overlapping(seed)
     fit = gj.run_em(start(), x, max_iter=40, accelerate=accelerate)
     assert (np.diff(fit.history) > -1e-10).all()
@@ -101,90 +95,6 @@ def test_integer_weights_are_repeated_rows_and_zero_weight_is_no_row(x64):
     )
     repeated = gj.run_em(start(), np.repeat(X, counts, 0), 10)
     close((weighted.mixture, weighted.bic), (repeated.mixture, repeated.bic))
-
-
-@pytest.mark.parametrize("covariance", ["full", "diag"])
-@pytest.mark.parametrize(
-    ("centres", "first"),
-    [
-        (0.3 * CENTRES, None),  # Near enough for the quadratic pass.
-        (4 * CENTRES, None),
-        (0.3 * CENTRES + 1e4, None),
-        (np.array([[0, 0], [3, 1], [1e5, 1e5]]), None),
-        (
-            np.array([[0, 0], [1e5, 0], [0, 1e5]]),
-            3e7,
-        ),  # A broad start, that only then turns out far.
-    ],
-)
-def test_float32_gives_the_float64_answer(covariance, centres, first):
-    x = blobs(0, centres, (20_000,) * 3)[0].astype(np.float32)
-    means = (centres + 0.5).astype(np.float32)
-    spreads = (first or 1) * (
-        np.stack([np.eye(2)] * 3) if covariance == "full" else np.ones((3, 2))
-    )
-    steps = 1 if first else 8
-    ours = gj.run_em(gj.Mixture.from_covariances(np.ones(3) / 3, means, spreads), x, steps).mixture
-    theirs = GaussianMixture(
-        3,
-        covariance_type=covariance,
-        reg_covar=0,
-        tol=0,
-        max_iter=steps,
-        init_params="random_from_data",
-        means_init=means.astype(float),
-        weights_init=np.ones(3) / 3,
-        precisions_init=np.where(spreads > 0, 1 / (first or 1), 0),
-    )
-    with warnings.catch_warnings(action="ignore"):
-        theirs.fit(x.astype(float))
-    variances = (
-        theirs.covariances_
-        if covariance == "diag"
-        else np.diagonal(theirs.covariances_, axis1=1, axis2=2)
-    )
-    assert ours.means.dtype == np.float32
-    assert (np.abs(ours.means - theirs.means_) <= 1e-3 + np.spacing(np.abs(means))).all()
-    assert np.abs(np.sqrt(ours.components.variance) - np.sqrt(variances)).max() <= 1e-3
-
-
-def test_a_start_far_from_the_data_loses_nothing():
-    far = gj.Mixture.from_covariances([1.0], [[1e6, -1e6, 1e6]], [np.eye(3)])
-    close(gj.em_step(far, X)[0].covariances[0], np.cov(X.T, bias=True), 1e-5)
-
-
-def test_the_quadratic_pass_equals_the_centred_one_with_every_option(x64):
-    x, groups = overlapping(n=3000)
-    labels, weights = np.where(np.arange(3000) % 9, -1, groups), np.arange(3000) % 3
-    for covariance in ("full", "diag"):
-        part = lambda rows, c=covariance: gj.e_step(
-            start(c), x[rows], labels=labels[rows], sample_weight=weights[rows]
-        )
-        close(part(np.s_[:]), part(np.s_[:1500]).merge(part(np.s_[1500:])))
-
-
-@pytest.mark.parametrize(
-    ("d", "k", "covariance"), [(1, 3, "diag"), (50, 17, "diag"), (2, 16, "full"), (2, 17, "full")]
-)
-def test_each_layout_of_the_quadratic_pass_gives_scipys_statistics(d, k, covariance, x64):
-    rng = np.random.default_rng(0)
-    x, variances = rng.standard_normal((17_001, d)), rng.uniform(1, 2, (k, d))
-    spreads = variances if covariance == "diag" else variances[..., None] * np.eye(d)
-    m = gj.Mixture.from_covariances(np.ones(k) / k, x[:k] / 3, spreads, covariance)
-    seen, r = gj.e_step(m, x), softmax(log_joint(m, x), 1)
-    means = r.T @ x / r.sum(0)[:, None]
-    close((seen.count, seen.mean), (r.sum(0), means))
-    close(seen.diagonal, r.T @ x**2 - r.sum(0)[:, None] * means**2)
-    close(seen.log_likelihood, log_likelihood(m, x))
-
-
-def test_tracing_a_diagonal_step_lists_no_pairs_of_columns():
-    m = gj.Mixture.from_variances([0.5, 0.5], np.zeros((2, 6000)), np.ones((2, 6000)))
-    tracemalloc.start()
-    jax.eval_shape(gj.e_step, m, shaped(3000, 6000))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 6000**2
 
 
 def test_vmap_over_starts_and_data_gives_what_a_loop_gives(x64):
@@ -218,7 +128,7 @@ def test_a_start_may_have_another_structure(x64):
     close((fit.mixture, fit.n_iter), (m, 3))
 
 
-def test_m9_a_collapse_keeps_the_last_finite_model_and_an_empty_component_stays():
+def test_a_collapse_keeps_the_last_finite_model_and_an_empty_component_stays():
     x = np.vstack([X, [[50.0, 50, 50]]])
     means = [X.mean(0), x[-1], [1e4, 0, 0]]
     fit = gj.run_em(
@@ -229,33 +139,6 @@ def test_m9_a_collapse_keeps_the_last_finite_model_and_an_empty_component_stays(
         gj.Mixture.from_covariances([0.9, 0.1], means[::2], np.eye(3)), x, covariance="full"
     )
     assert (fit.converged, fit.mixture.weights[1], fit.mixture.means[1, 0]) == (True, 0, 1e4)
-
-
-def slow_problem(dtype):
-    rng = np.random.default_rng(1)
-    x = rng.standard_normal((2000, 2)) + [1.6, 0] * (rng.random((2000, 1)) < 0.4)
-    return gj.Mixture.from_covariances(
-        [0.5, 0.5], [[-0.3, 0.1], [1.2, 0]], [np.eye(2)] * 2
-    ), x.astype(dtype)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_slow_em_stops_near_its_limit_and_acceleration_gets_there_sooner(dtype, x64):
-    first, x = slow_problem(dtype)
-    limit = gj.run_em(first, x.astype(float), 20_000, 1e-9, accelerate=True)
-    plain, fast = (gj.run_em(first, x, 20_000, None, accelerate=a) for a in (False, True))
-    for fit in (plain, fast):
-        assert fit.converged
-        close(fit.mixture.means, limit.mixture.means, 3e-3 if dtype == np.float32 else 1e-5)
-    assert 5 * fast.n_iter <= plain.n_iter
-
-
-def test_acceleration_costs_little_on_easy_data():
-    x, _ = blobs(0, 0.5 * CENTRES, (700, 700, 600))
-    first = gj.Mixture.from_covariances(np.ones(3) / 3, 0.5 * CENTRES + 1, [np.eye(2)] * 3)
-    plain, fast = (gj.run_em(first, x, 100, None, accelerate=a) for a in (False, True))
-    assert fast.converged
-    assert fast.n_iter <= 1.2 * plain.n_iter
 
 
 @pytest.mark.parametrize(
@@ -293,42 +176,3 @@ def test_bad_rows_raise_outside_jit_and_set_a_status_inside(x, options, message,
 def test_bad_shapes_and_keywords_are_named(x, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         gj.run_em(start(), x, **options)
-
-
-def test_a_second_call_compiles_nothing(compilations):
-    m = start()
-
-    @jax.jit
-    @chex.assert_max_traces(1)
-    def own(x, tol):
-        return gj.run_em(m, x, tol=tol)
-
-    def everything(x, tol):
-        gj.m_step(gj.e_step(m, x)), gj.em_step(m, x), m.log_prob(x), m.predict(x), own(x, tol)
-        gj.run_em(m, x, int(1 / tol), tol), gj.fit(KEY, x, 2, tol=tol), m.sample(KEY, 3)
-
-    everything(X, 0.1)
-    assert compilations
-    compilations.clear()
-    everything(X + 1, 0.01)
-    assert compilations == []
-
-
-def test_a_fit_needs_no_more_memory_for_more_rows():
-    job = lambda x: gj.fit(KEY, x, 4).mixture
-    assert scratch_bytes(job, shaped(3_000_001, 4)) <= 1.1 * scratch_bytes(job, shaped(300_001, 4))
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_large_chunks_full_precision_and_no_callback(platform):
-    m = start()
-    jobs = [m.log_prob, lambda x: gj.em_step(m, x), lambda x: gj.fit(KEY, x, 3)]
-    for job in jobs:
-        text = jax.export.export(jax.jit(job), platforms=[platform])(
-            shaped(3_000_000, 3)
-        ).mlir_module()
-        products = re.findall(r"stablehlo\.dot_general.*", text)
-        assert products
-        assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
-        assert not re.search(r"custom_call @\w*(callback|lapack)|stablehlo\.(send|outfeed)", text)
-        assert "x1000016xf32" in text

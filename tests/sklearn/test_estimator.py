@@ -16,8 +16,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import gaussjax as gj
 from gaussjax.sklearn import GaussianMixture, from_sklearn, to_sklearn
-from tests.helpers import COMMON, blobs, close, gaussian
-from tests.helpers import mixture as some_mixture
+from tests.helpers import COMMON, blobs, close
 
 IRIS = load_iris().data
 
@@ -127,7 +126,43 @@ def test_partial_fit_accumulates_even_single_rows():
     close(model.covariances_, whole.covariances_[np.argsort(whole.means_[:, 0])], 1e-4)
 
 
-@pytest.mark.parametrize("convert", [gj.to_numpyro, gj.to_distrax])
-def test_other_libraries_give_the_same_density(convert, broadcasting):
-    for model in (gaussian("factors")[0], some_mixture(), some_mixture("diag")):
-        close(convert(model).log_prob(IRIS), model.log_prob(IRIS), 1e-5)
+def test_partial_fit_recovers_from_a_first_batch_that_shows_too_little():
+    x, model = blobs(sizes=(200, 200, 200))[0], GaussianMixture(3, random_state=0)
+    for batch in np.split(x, range(4, 600, 20)):
+        model.partial_fit(batch)
+    close(model.score(x), mixture.GaussianMixture(3, random_state=0).fit(x).score(x), 1e-3)
+
+
+def test_reg_covar_is_the_only_floor_once_it_is_set():
+    x = np.c_[IRIS[:, :3], 1e4 * (np.arange(150) >= 50)]
+    given = {"reg_covar": 1e-6, "tol": 1e-3, "init_params": "kmeans", "random_state": 0}
+    ours, theirs = (kind(3, **given).fit(x) for kind in (GaussianMixture, mixture.GaussianMixture))
+    close(ours.score(x), theirs.score(x), 1e-6)
+
+
+def test_max_iter_bounds_all_the_steps_and_more_starts_never_lower_the_bound():
+    with pytest.warns(ConvergenceWarning):
+        short = GaussianMixture(5, max_iter=3, random_state=0).fit(IRIS)
+    assert short.n_iter_ == len(short.lower_bounds_) == 3
+    close(short.lower_bounds_[-1], short.score(IRIS))
+    bounds = [
+        GaussianMixture(5, n_init=n, random_state=0).fit(IRIS).lower_bound_ for n in (1, 2, 6)
+    ]
+    assert bounds == sorted(bounds)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_warm_starts_converge_and_survive_conversion():
+    model = GaussianMixture(
+        3, warm_start=True, max_iter=1, tol=1e-3, init_params="kmeans", random_state=0
+    )
+    assert any(model.fit(IRIS).converged_ for _ in range(40))
+    theirs = to_sklearn(from_sklearn(model)).set_params(warm_start=True, max_iter=1, random_state=5)
+    close(theirs.fit(IRIS).means_, model.means_, 0.01)
+
+
+def test_a_model_built_from_its_attributes_scores():
+    theirs, ours = mixture.GaussianMixture(3, random_state=0).fit(IRIS), GaussianMixture(3)
+    for name in ("weights_", "means_", "precisions_cholesky_"):
+        setattr(ours, name, getattr(theirs, name))
+    close(ours.score_samples(IRIS), theirs.score_samples(IRIS))

@@ -18,7 +18,7 @@ POINTS = np.random.default_rng(9).standard_normal((5, 3, 4))
 
 
 @every_storage
-def test_g1_log_density_matches_scipy(storage):
+def test_log_density_matches_scipy(storage):
     g, mean, matrix = gaussian(storage)
     close((g.mean, g.covariance, g.precision), (mean, matrix, np.linalg.inv(matrix)))
     close(g.log_prob(POINTS), stats.multivariate_normal(mean, matrix).logpdf(POINTS))
@@ -26,14 +26,14 @@ def test_g1_log_density_matches_scipy(storage):
     assert g.log_prob(np.empty((0, 4))).shape == (0,)
 
 
-def test_g1_density_integrates_to_one():
+def test_density_integrates_to_one():
     grid = np.linspace(-12, 12, 401)
     density = np.exp(gaussian(d=2)[0].log_prob(np.stack(np.meshgrid(grid, grid), -1)))
     close(integrate.trapezoid(integrate.trapezoid(density, grid), grid), 1.0)
 
 
 @pytest.mark.parametrize("condition", [1e4, 1e10])
-def test_g1_b2_b3_are_as_accurate_as_scipy_and_the_textbook(condition):
+def test_densities_and_conditionals_are_as_accurate_as_scipy_and_the_textbook(condition):
     """Rounding is luck on any one matrix, so this compares typical errors over twenty."""
     ours, theirs = [], []
     for seed in range(20):
@@ -65,7 +65,7 @@ def test_g1_b2_b3_are_as_accurate_as_scipy_and_the_textbook(condition):
 
 
 @every_storage
-def test_g2_squared_distance_of_samples_is_chi_squared(storage):
+def test_squared_distance_of_samples_is_chi_squared(storage):
     g, mean, matrix = gaussian(storage)
     gap = POINTS[0] - mean
     close(g.mahalanobis(POINTS[0]) ** 2, (gap @ np.linalg.inv(matrix) * gap).sum(1))
@@ -73,7 +73,7 @@ def test_g2_squared_distance_of_samples_is_chi_squared(storage):
 
 
 @every_storage
-def test_g3_principal_axes_factor_the_density(storage):
+def test_principal_axes_factor_the_density(storage):
     g, mean, matrix = gaussian(storage)
     variances, axes = map(np.asarray, g.principal_axes())
     close(axes.T * variances @ axes, matrix)
@@ -84,7 +84,7 @@ def test_g3_principal_axes_factor_the_density(storage):
 
 
 @every_storage
-def test_g4_moments_match_samples_and_entropy_matches_scipy(storage):
+def test_moments_match_samples_and_entropy_matches_scipy(storage):
     g, mean, matrix = gaussian(storage)
     x = np.asarray(g.sample(KEY, (200, 500))).reshape(-1, 4)
     close((x.mean(0), x.T @ x / len(x)), (mean, g.second_moment()), 0.03)
@@ -93,7 +93,7 @@ def test_g4_moments_match_samples_and_entropy_matches_scipy(storage):
 
 
 @pytest.mark.parametrize(("storage", "count"), [("full", 14), ("diag", 8), ("scalar", 5)])
-def test_g5_free_parameters(storage, count):
+def test_free_parameters(storage, count):
     assert sum(a.size for a in jax.tree.leaves(gj.unconstrain(gaussian(storage)[0]))) == count
 
 
@@ -136,7 +136,7 @@ def test_radius_is_the_chi_quantile(d):
 
 @every_storage
 @given(order=st.permutations(range(4)), shift=st.sampled_from([0, -4]))
-def test_b1_b2_b3_in_both_forms(storage, order, shift):
+def test_marginals_and_conditionals_match_the_textbook_in_both_forms(storage, order, shift):
     g, mean, matrix = gaussian(storage)
     block, x = np.array(order[:2]) + shift, POINTS[0, 0]
     for form, back in ((g, lambda g: g), (g.to_canonical(), gj.Canonical.to_gaussian)):
@@ -268,3 +268,16 @@ def test_a_gaussian_process_posterior_matches_scikit_learn():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(gaussian()[0])
+
+
+def test_low_rank_with_one_tiny_variance_is_as_accurate_as_the_dense_form():
+    rng = np.random.default_rng(1)
+    factors, variances = rng.normal(size=(9, 3)), np.r_[np.ones(4), 1e-8, np.ones(4)]
+    matrix, zeros = factors @ factors.T + np.diag(variances), np.zeros(9, np.float32)
+    x = rng.multivariate_normal(zeros, matrix, 5).astype(np.float32)
+    g = gj.Gaussian.from_factors(zeros, np.float32(factors), np.float32(variances))
+    assert g.log_prob(x).dtype == np.float32
+    close(g.log_prob(x), stats.multivariate_normal(zeros, matrix).logpdf(x), 1e-5)
+    rest = g.condition([4, 0], x[0, [4, 0]])
+    close((rest.mean, rest.covariance), conditional(zeros, matrix, [4, 0], x[0, [4, 0]]), 1e-5)
+    assert abs(gj.kl_divergence(gj.Gaussian.from_covariance(zeros, np.float32(matrix)), g)) < 1e-4

@@ -23,7 +23,7 @@ X = np.random.default_rng(4).standard_normal((25, 4))
 
 
 @every_storage
-def test_m1_samples_follow_the_generative_process(storage):
+def test_samples_follow_the_generative_process(storage):
     m = mixture(storage)
     x, labels = map(np.asarray, m.sample_with_labels(KEY, 60_000))
     close(np.bincount(labels) / len(x), m.weights, 0.02)
@@ -34,7 +34,7 @@ def test_m1_samples_follow_the_generative_process(storage):
 
 @every_storage
 @pytest.mark.parametrize("chunk_size", [None, 7])
-def test_m2_m3_joint_density_and_responsibilities(storage, chunk_size, x64):
+def test_joint_density_and_responsibilities(storage, chunk_size, x64):
     m, options = mixture(storage), {"chunk_size": chunk_size}
     joint = log_joint(m, X)
     close(m.log_joint(X, **options), joint)
@@ -43,12 +43,12 @@ def test_m2_m3_joint_density_and_responsibilities(storage, chunk_size, x64):
     assert (m.predict(X, **options) == joint.argmax(1)).all()
 
 
-def test_m3_a_row_beyond_every_component_still_has_responsibilities():
+def test_a_row_beyond_every_component_still_has_responsibilities():
     close(mixture().responsibilities(np.array([[1e4] * 4, [1e30] * 4])).sum(1), np.ones(2), 1e-6)
 
 
 @every_storage
-def test_m8_marginal_conditional_and_regression(storage, x64):
+def test_marginal_conditional_and_regression(storage, x64):
     m = mixture(storage)
     part, rest = m.marginal([3, 1]), m.condition([3, 1], X[0, [3, 1]])
     close(part.log_prob(X[0, [3, 1]]) + rest.log_prob(X[0, [0, 2]]), m.log_prob(X[0]))
@@ -165,3 +165,15 @@ def test_gradients_of_samples_are_unbiased(x64):
     theta = jnp.array([0.3, -1.0, 0.5, 1.5])
     for estimate in (by_samples, by_strata):
         close(jax.jit(jax.jacrev(estimate))(theta), jax.jacfwd(exact)(theta), 0.02)
+
+
+@every_storage
+def test_a_far_row_goes_to_the_widest_component_and_an_infinite_one_has_no_density(storage):
+    parts = [gaussian(storage)[0]] * 2
+    m = gj.Mixture.from_components([0.9, 0.1], parts)
+    wide = m.components.scale.times(jnp.array([1.0, 4.0]))
+    m = gj.Mixture(m.weights, gj.Gaussian(m.means, wide), m.structure)
+    far = np.array([[1e20] * 4, [1e20, 0, 0, 0], [np.inf, 0, 0, 0], [0, 0, -np.inf, 0]], np.float32)
+    assert m.predict(far[:2]).tolist() == jax.jit(m.predict)(far)[:2].tolist() == [1, 1]
+    close(jax.jit(m.log_prob)(far), np.full(4, mixture().log_prob(far[0])), 0)
+    assert m.log_prob(far[0]) < -1e30

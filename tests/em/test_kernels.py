@@ -1,0 +1,205 @@
+import tracemalloc
+import warnings
+
+import chex
+import jax
+import numpy as np
+import pytest
+from scipy.special import softmax
+from sklearn.mixture import GaussianMixture
+
+import gaussjax as gj
+from gaussjax.core import machine
+from gaussjax.data import blocks
+from gaussjax.data.rows import Rows
+from gaussjax.em.kernels import centred, pruned, quadratic
+from gaussjax.em.kernels.interface import Frame
+from tests.helpers import (
+    CENTRES,
+    blobs,
+    close,
+    from_labels,
+    log_joint,
+    log_likelihood,
+    overlapping,
+    shaped,
+)
+
+X, GROUPS = overlapping()
+
+
+def scattered(d, k, covariance, spread, n=17_001):
+    """Rows around K centres that have this spread, and a model near them."""
+    rng = np.random.default_rng(0)
+    centres, variances = spread * rng.standard_normal((k, d)), rng.uniform(1, 2, (k, d))
+    x = centres[rng.integers(k, size=n)] + rng.standard_normal((n, d))
+    spreads = variances if covariance == "diag" else variances[..., None] * np.eye(d) + 0.3
+    return gj.Mixture.from_covariances(np.ones(k) / k, centres + 0.2, spreads, covariance), x
+
+
+def assert_scipys(statistics, total, m, x):
+    r = softmax(log_joint(m, x), 1)
+    means = r.T @ x / r.sum(0)[:, None]
+    scatter = np.stack([(x - mean).T * w @ (x - mean) for mean, w in zip(means, r.T, strict=True)])
+    close((statistics.count, statistics.mean, total), (r.sum(0), means, log_likelihood(m, x)))
+    close(statistics.scatter, scatter if statistics.dense else scatter.diagonal(0, 1, 2))
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The names of the kernels that are called, in order."""
+    names = []
+    for kernel in (centred, pruned, quadratic):
+
+        def spy(*arguments, name=kernel.__name__.split(".")[-1], expect=kernel.expect):
+            names.append(name)
+            return expect(*arguments)
+
+        monkeypatch.setattr(kernel, "expect", spy)
+    return names
+
+
+def start(covariance="full"):
+    return from_labels(X, (X[:, 0] > 1).astype(int), covariance)
+
+
+@pytest.mark.parametrize("covariance", ["full", "diag"])
+@pytest.mark.parametrize(
+    ("centres", "first"),
+    [
+        (0.3 * CENTRES, None),  # Near enough for the quadratic pass.
+        (4 * CENTRES, None),
+        (0.3 * CENTRES + 1e4, None),
+        (np.array([[0, 0], [3, 1], [1e5, 1e5]]), None),
+        (
+            np.array([[0, 0], [1e5, 0], [0, 1e5]]),
+            3e7,
+        ),  # A broad start, that only then turns out far.
+    ],
+)
+def test_float32_gives_the_float64_answer(covariance, centres, first):
+    x = blobs(0, centres, (20_000,) * 3)[0].astype(np.float32)
+    means = (centres + 0.5).astype(np.float32)
+    spreads = (first or 1) * (
+        np.stack([np.eye(2)] * 3) if covariance == "full" else np.ones((3, 2))
+    )
+    steps = 1 if first else 8
+    ours = gj.run_em(gj.Mixture.from_covariances(np.ones(3) / 3, means, spreads), x, steps).mixture
+    theirs = GaussianMixture(
+        3,
+        covariance_type=covariance,
+        reg_covar=0,
+        tol=0,
+        max_iter=steps,
+        init_params="random_from_data",
+        means_init=means.astype(float),
+        weights_init=np.ones(3) / 3,
+        precisions_init=np.where(spreads > 0, 1 / (first or 1), 0),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        theirs.fit(x.astype(float))
+    variances = (
+        theirs.covariances_
+        if covariance == "diag"
+        else np.diagonal(theirs.covariances_, axis1=1, axis2=2)
+    )
+    assert ours.means.dtype == np.float32
+    assert (np.abs(ours.means - theirs.means_) <= 1e-3 + np.spacing(np.abs(means))).all()
+    assert np.abs(np.sqrt(ours.components.variance) - np.sqrt(variances)).max() <= 1e-3
+
+
+def test_a_start_far_from_the_data_loses_nothing():
+    far = gj.Mixture.from_covariances([1.0], [[1e6, -1e6, 1e6]], [np.eye(3)])
+    close(gj.em_step(far, X)[0].covariances[0], np.cov(X.T, bias=True), 1e-5)
+
+
+def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, x64):
+    x, groups = overlapping(n=9000)
+    labels, weights = np.where(np.arange(9000) % 9, -1, groups), np.arange(9000) % 3
+    for covariance in ("full", "diag"):
+        part = lambda rows, c=covariance: gj.e_step(
+            start(c), x[rows], labels=labels[rows], sample_weight=weights[rows]
+        )
+        close(part(np.s_[:]), part(np.s_[:4500]).merge(part(np.s_[4500:])))
+    assert set(ran) == {"quadratic", "centred"}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "d", "k", "covariance", "spread"),
+    [
+        (centred, 3, 4, "full", 30),
+        (centred, 20, 3, "diag", 30),
+        (quadratic, 1, 3, "diag", 1),
+        (quadratic, 50, 17, "diag", 0.3),
+        (quadratic, 2, 17, "full", 1),
+        (pruned, 2, 9, "full", 30),
+        (pruned, 18, 5, "full", 1),
+        (pruned, 20, 19, "diag", 2),
+    ],
+)
+def test_each_kernel_gives_scipys_statistics(kernel, d, k, covariance, spread, x64):
+    m, x = scattered(d, k, covariance, spread)
+    data, terms = blocks.cut(Rows(x), work=1e4), m.terms()
+    frame = Frame.of(terms, m.structure)
+    memory = pruned.init(terms, frame, data) if kernel is pruned else None
+    for _ in range(2):  # The second pass has the first one's bounds.
+        found, memory = kernel.expect(terms, frame, data, memory)
+        assert found.accurate
+        chex.assert_shape(found.statistics.scatter, (k, d, d) if frame.dense else (k, d))
+        assert_scipys(found.statistics, found.log_likelihood, m, x)
+
+
+def test_the_quadratic_kernel_says_when_its_terms_cancel():
+    m, x = scattered(2, 3, "full", 300)
+    data, terms = blocks.cut(Rows(x.astype(np.float32)), work=1e4), m.terms()
+    assert not quadratic.expect(terms, Frame.of(terms, m.structure), data, None)[0].accurate
+
+
+def test_pruning_skips_most_components_and_its_bounds_survive_a_model_that_jumps(x64):
+    m, x = scattered(2, 9, "full", 30)
+    data, memory = blocks.cut(Rows(x, chunk_size=64), work=1e4), None
+    wider = gj.Mixture.from_covariances(m.weights, m.means[::-1] + 3, 40 * m.covariances)
+    for model in (m, m, wider):
+        terms = model.terms()
+        frame = Frame.of(terms, m.structure)
+        found, memory = pruned.expect(terms, frame, data, memory or pruned.init(terms, frame, data))
+        assert model is wider or memory.work < 0.5
+        assert_scipys(found.statistics, found.log_likelihood, model, x)
+
+
+@pytest.mark.parametrize(
+    ("spread", "options", "kernel"),
+    [(1, {}, "quadratic"), (300, {}, "pruned"), (1, {"noise": 0.0}, "centred")],
+)
+def test_a_run_takes_the_kernel_that_suits_its_rows(spread, options, kernel, ran, x64):
+    m, x = scattered(2, 9, "full", spread)
+    fit = gj.run_em(m, x, 3, **options)
+    assert ran == [kernel] * 4
+    close(fit.log_likelihood, log_likelihood(fit.mixture, x))
+
+
+def test_past_the_budget_for_a_sorted_copy_the_rows_are_walked_as_they_lie(monkeypatch, x64):
+    m, x = scattered(2, 9, "full", 300)
+    expected = gj.run_em(m, x, 3)
+    monkeypatch.setattr(machine, "SORTED_COPY_BYTES", 1000)
+    monkeypatch.setattr(pruned.tiling, "arrange", pytest.fail)
+    close(gj.run_em(m, x, 3), expected)
+
+
+def test_both_drivers_agree_and_a_plain_call_repeats_to_the_bit(x64):
+    plain = lambda m, x: gj.run_em(m, x, 5)
+    traced = jax.jit(chex.assert_max_traces(plain, n=1))
+    for spread in (1, 300):
+        problem = scattered(2, 9, "full", spread)
+        chex.assert_trees_all_equal(plain(*problem), plain(*problem))
+        chex.assert_trees_all_equal_shapes_and_dtypes(traced(*problem), plain(*problem))
+        close(traced(*problem), plain(*problem))
+
+
+def test_tracing_a_diagonal_step_lists_no_pairs_of_columns():
+    m = gj.Mixture.from_variances([0.5, 0.5], np.zeros((2, 6000)), np.ones((2, 6000)))
+    tracemalloc.start()
+    jax.eval_shape(gj.e_step, m, shaped(3000, 6000))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6000**2
