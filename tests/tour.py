@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 from jaxtyping import TypeCheckError, install_import_hook
 
-with install_import_hook("gaussjax", "tests.shapes.arrays_only"):
+from tests import shapes
+
+with install_import_hook("gaussjax", f"{shapes.__name__}.arrays_only"):
     import gaussjax as gj
     from gaussjax.core import linalg
 

@@ -22,7 +22,7 @@ from gaussjax.covariance.whitening import Columns, Scaling, Triangular, Whitener
 
 Vector = Float[Array, "... d"]
 Matrix = Float[Array, "... d d"]
-Indices = Int[np.ndarray, " i"] | Int[Array, " i"]
+Indices = Int[Array, " _"]
 LinearMap = Callable[[Columns], Columns]
 
 

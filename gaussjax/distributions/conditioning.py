@@ -99,7 +99,7 @@ def regress(
     terms = Terms.of(prior, means[:, given], scale.marginal(given))
 
     def moments(chunk: Rows) -> tuple[Array, Array]:
-        weights, _ = normalise(terms.at(terms.squared_distance(terms.within_reach(chunk.x).T)))
+        weights, _ = normalise(terms.at(terms.squared_distance(chunk.x.clip(*terms.reach()).T)))
         each = means[:, kept, None] + gain(chunk.x.T[None] - means[:, given, None])
         mean = (weights[:, None] * each).sum(0)
         apart = each - mean[None]

@@ -33,13 +33,13 @@ class Gaussian:
     """N(μ, Σ). Build one with a `from_` method, which checks its arguments.
 
     Attributes:
-        mean: μ, (D,).
+        mean: μ, (D,). The components of a mixture, or a batch, add leading axes.
         scale: Σ, in one of the storages of `gaussjax.covariance.storage`.
         columns: The names of a frame that it was fitted to. Frames are then matched by name, and
             the block methods take names for indices.
     """
 
-    mean: Float[Array, " d"]
+    mean: Float[Array, "... d"]
     scale: Storage
     columns: Names = static(default=None)
 
@@ -95,17 +95,17 @@ class Gaussian:
         return Space(self.mean, self.columns, lambda: extent_of(self.mean, self.scale))
 
     @property
-    def covariance(self) -> Float[Array, "d d"]:
+    def covariance(self) -> Float[Array, "... d d"]:
         """Σ, dense whatever is stored."""
         return self.scale.dense()
 
     @property
-    def precision(self) -> Float[Array, "d d"]:
+    def precision(self) -> Float[Array, "... d d"]:
         """Λ = Σ⁻¹, dense whatever is stored."""
         return self.scale.precision()
 
     @property
-    def variance(self) -> Float[Array, " d"]:
+    def variance(self) -> Float[Array, "... d"]:
         """The diagonal of Σ."""
         return self.scale.variances
 
@@ -158,7 +158,7 @@ class Gaussian:
         return variances, axes.mT
 
     @nameless()
-    def second_moment(self) -> Float[Array, "d d"]:
+    def second_moment(self) -> Float[Array, "... d d"]:
         """E[x xᵀ] = μ μᵀ + Σ."""
         return linalg.gram(self.mean[..., None]) + self.covariance
 
@@ -242,12 +242,12 @@ class Masked:
     log_evidence: Float[Array, ""]
 
     @property
-    def mean(self) -> Float[Array, " d"]:
+    def mean(self) -> Float[Array, "... d"]:
         """The values given, and the conditional means of the rest."""
         return self.free.mean
 
     @property
-    def covariance(self) -> Float[Array, "d d"]:
+    def covariance(self) -> Float[Array, "... d d"]:
         """The conditional covariance, with zeros in the rows and columns given."""
         given = self.observed[..., None] | self.observed[..., None, :]
         return jnp.where(given, 0, self.free.covariance)
@@ -389,7 +389,7 @@ class _Alone:
 @nameless()
 def _whiten(g: Gaussian, x: Array) -> Array:
     terms = _Alone(cast(g, x.dtype)).terms()
-    residuals = terms.within_reach(inputs.flatten_rows(x)).T[None] - terms.means[..., None]
+    residuals = inputs.flatten_rows(x).clip(*terms.reach()).T[None] - terms.means[..., None]
     return terms.whiten(residuals)[0].T.reshape(x.shape)
 
 

@@ -87,11 +87,11 @@ class Terms:
         most = max(machine.GROUP_COLUMNS // max(d, 1), 1)
         return k if self._is_fused() else -(-k // -(-k // most))
 
-    def within_reach(self, x: Float[Array, "c d"]) -> Float[Array, "c d"]:
-        """`x`, cut off where it is so far from every component that Δ² would soon overflow."""
+    def reach(self) -> tuple[Float[Array, "1 d"], Float[Array, "1 d"]]:
+        """The box that queries clip rows to, since beyond it Δ² would soon overflow."""
         means, variances = lax.stop_gradient((self.means, self.scale.variances))
-        reach = farthest(x.dtype) * jnp.sqrt(variances.max(0, keepdims=True))
-        return jnp.clip(x, means.min(0, keepdims=True) - reach, means.max(0, keepdims=True) + reach)
+        margin = farthest(means.dtype) * jnp.sqrt(variances.max(0, keepdims=True))
+        return means.min(0, keepdims=True) - margin, means.max(0, keepdims=True) + margin
 
     def at(self, squared_distance: Float[Array, "k c"]) -> Float[Array, "k c"]:
         """The log-joint of whole rows that lie at these Δ². It falls as they grow."""

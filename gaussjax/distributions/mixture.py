@@ -52,7 +52,7 @@ class Mixture:
             the block methods take names for indices.
     """
 
-    weights: Float[Array, " k"]
+    weights: Float[Array, "... k"]
     components: Gaussian
     structure: Structure = static()
     columns: Names = static(default=None)
@@ -156,29 +156,29 @@ class Mixture:
         return Space(self.means, self.columns, extent)
 
     @property
-    def shares(self) -> Float[Array, " k"]:
+    def shares(self) -> Float[Array, "... k"]:
         """The weights as probabilities, whatever gradient steps have made of them."""
         xp = namespace(self.weights)
         weights = xp.where(self.weights < 0, 0, self.weights)
         return weights / weights.sum(-1, keepdims=True)
 
     @property
-    def means(self) -> Float[Array, "k d"]:
+    def means(self) -> Float[Array, "... k d"]:
         """μ_k."""
         return self.components.mean
 
     @property
-    def covariances(self) -> Float[Array, "k d d"]:
+    def covariances(self) -> Float[Array, "... k d d"]:
         """Σ_k, dense whatever is stored."""
         return self.components.covariance
 
     @property
-    def mean(self) -> Float[Array, " d"]:
+    def mean(self) -> Float[Array, "... d"]:
         """E[x] = Σ_k π_k μ_k."""
         return (self.shares[..., None] * self.means).sum(-2)
 
     @property
-    def covariance(self) -> Float[Array, "d d"]:
+    def covariance(self) -> Float[Array, "... d d"]:
         """Cov[x] = Σ_k π_k (Σ_k + (μ_k − E[x])(μ_k − E[x])ᵀ)."""
         between = linalg.gram((self.means - self.mean[..., None, :])[..., None])
         return (self.shares[..., None, None] * (self.covariances + between)).sum(-3)

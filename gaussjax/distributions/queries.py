@@ -82,10 +82,10 @@ def terms_of(model: Any) -> Terms:
 
 
 def _of_rows(report: Report, rows: Rows, terms: Terms) -> Array:
-    observe, floats = terms.observer(rows)
+    (observe, floats), box = terms.observer(rows), terms.reach()
 
     def of_chunk(chunk: Rows) -> Array:
-        observed = observe(replace(chunk, x=terms.within_reach(chunk.x)))
+        observed = observe(replace(chunk, x=jnp.clip(chunk.x, *box)))
         return report(terms.log_joint(observed, chunk.labels), observed)
 
     return map_rows(of_chunk, rows, floats)

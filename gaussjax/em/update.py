@@ -92,7 +92,7 @@ def evaluate_once(
 
 
 def as_map(layout: Layout, setup: Setup, evaluate: Callable) -> Map:
-    zeros = layout.unravel(np.zeros(layout.size, np.int8))
+    zeros = layout.unravel(np.zeros(layout.size, np.float16))
     return Map(evaluate, ravel(setup.family.positive(zeros)) > 0)
 
 

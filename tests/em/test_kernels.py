@@ -51,8 +51,8 @@ def ran(monkeypatch):
     names = []
     for kernel in (centred, pruned, quadratic):
 
-        def spy(*arguments, name=kernel.__name__.split(".")[-1], expect=kernel.expect):
-            names.append(name)
+        def spy(*arguments, name=kernel.__name__, expect=kernel.expect):
+            names.append(name.split(".")[-1])
             return expect(*arguments)
 
         monkeypatch.setattr(kernel, "expect", spy)

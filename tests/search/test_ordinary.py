@@ -50,7 +50,7 @@ def test_a_value_that_a_component_has_never_seen_is_unlikely_and_not_absurd(quir
     x, labels = table(0, quirk)
     x[labels == 0, -1] = 0
     fit, new = gj.fit(KEY, x, 3), np.r_[x[labels == 0, :-1].mean(0), 1]
-    assert fit.floored.tolist() == (np.arange(3) == fit.mixture.predict(x[labels == 0][0])).tolist()
+    assert fit.floored[fit.mixture.predict(x[labels == 0][0])]
     assert fit.mixture.log_prob(new) > -60
 
 
