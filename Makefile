@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench bench-all gpu-check docs notebooks
+.PHONY: demo test bench bench-all gpu-check gpu-plan docs notebooks
 
 # A stamp for each extra, so that each target installs only what it needs, and only once.
 .PRECIOUS: $(VENV)/.has-%
@@ -33,6 +33,16 @@ bench-all: bench
 # Installs nothing: it runs in the environment that already has JAX for the device.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check
+
+# JAX's CUDA plugin can compile with no card. It needs Python 3.12, and stays out of $(VENV).
+.venv-gpu-plan/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable . \
+		$(foreach name,jax jax-cuda13-pjrt jax-cuda13-plugin,$(name)==0.11.2)
+	touch $@
+
+gpu-plan: .venv-gpu-plan/.ready
+	$(<D)/bin/python -m benchmarks.gpu_plan
 
 docs: $(VENV)/.has-dev
 	$(BIN)/mkdocs serve

@@ -5,15 +5,15 @@ import sys
 import jax
 import numpy as np
 import optax
-from gaussjax.fitting.optimize import likelihood
 from sklearn import datasets
 from sklearn.cluster import KMeans
 
 import gaussjax as gj
 from benchmarks import harness
+from benchmarks.cases import make_problem
 from benchmarks.harness import awaited, best_of, scratch_megabytes
-from benchmarks.libraries import make_problem
 from gaussjax.data.rows import Rows
+from gaussjax.gradient.optimize import likelihood
 
 
 def problem(*shape, separation=3.0):

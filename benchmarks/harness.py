@@ -76,10 +76,12 @@ def isolated(module, function, *arguments, timeout=None):
 def describe_machine():
     import jax
 
+    from gaussjax.core import machine
+
     device = jax.devices()[0]
     return {
         "device": f"{device.platform} ({device.device_kind})",
-        "host": f"{os.cpu_count()} {platform.machine()} cores",
+        "host": f"{machine.cores()} {platform.machine()} cores",
         "jax": jax.__version__,
     }
 

@@ -6,49 +6,43 @@ that gives the mean log-likelihood of the result. Scoring is therefore never tim
 
 import logging
 import warnings
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
 
-@dataclass(frozen=True)
-class Problem:
-    x: np.ndarray
-    covariance: str
-    weights: np.ndarray
-    means: np.ndarray
-    covariances: np.ndarray  # (K, D, D) if full, (K, D) if diagonal
-
-
-def make_problem(n, d, k, covariance, separation=3.0):
-    """Float32 rows from K overlapping clusters, and a start that is off by half a deviation.
-
-    Along each axis the centres have a spread of `separation` deviations.
-    """
-    rng = np.random.default_rng(0)
-    centres = separation * rng.standard_normal((k, d))
-    labels = rng.integers(k, size=n)
-    x = centres[labels] + rng.uniform(0.7, 1.4, (k, d))[labels] * rng.standard_normal((n, d))
-    means = centres + 0.5 * rng.standard_normal((k, d))
-    covariances = np.tile(np.eye(d), (k, 1, 1)) if covariance == "full" else np.ones((k, d))
-    x, weights, means, covariances = (
-        a.astype(np.float32) for a in (x, np.full(k, 1 / k), means, covariances)
-    )
-    return Problem(x, covariance, weights, means, covariances)
-
-
-def gaussjax(p):
+def gaussjax(p, jit=False):
     import jax
 
     import gaussjax as gj
 
-    x = jax.device_put(p.x)
-    build = gj.Mixture.from_covariances if p.covariance == "full" else gj.Mixture.from_variances
-    start = build(p.weights, p.means, p.covariances)
+    x, start = jax.device_put(p.x), p.start()
+    em = lambda start, x, steps: gj.run_em(start, x, steps, ridge=p.ridge or None).log_likelihood
+    em = jax.jit(em) if jit else em
 
     def run(steps):
-        fit = jax.block_until_ready(gj.run_em(start, x, max_iter=steps, tol=0.0))
-        return lambda: fit.log_likelihood / len(x)
+        log_likelihood = float(em(start, x, steps))
+        return lambda: log_likelihood / len(x)
+
+    return run
+
+
+def onedal(p):
+    import daal4py
+
+    full, (k, d) = p.covariance == "full", p.means.shape
+    storage = "full" if full else "diagonal"
+
+    def run(steps):
+        em = daal4py.em_gmm(
+            k, "float", maxIterations=steps, accuracyThreshold=0.0, covarianceStorage=storage
+        )
+        spreads = [spread.reshape(-1, d).copy() for spread in p.covariances]
+        found = em.compute(p.x, p.weights[None].copy(), p.means.copy(), spreads)
+        assert found.nIterations[0, 0] == steps
+        spreads = np.reshape(found.covariances, p.covariances.shape)
+        model = replace(p, weights=found.weights[0], means=found.means, covariances=spreads)
+        return lambda: model.start().log_prob(p.x).mean()
 
     return run
 
@@ -103,6 +97,24 @@ def _torch_arrays(p):
     return [torch.from_numpy(a).to(device) for a in (p.x, p.weights, p.means, p.covariances)]
 
 
+def array_api(p):
+    """scikit-learn's own EM on PyTorch's arrays, which is how it runs on a GPU."""
+    import torch
+    from sklearn import config_context
+
+    x, weights, means, covariances = _torch_arrays(p)
+    precisions = torch.linalg.inv(covariances) if p.covariance == "full" else 1 / covariances
+    model = sklearn_estimator(p, 1)
+    model.set_params(weights_init=weights, means_init=means, precisions_init=precisions)
+
+    def run(steps):
+        with config_context(array_api_dispatch=True):
+            score = float(model.set_params(max_iter=steps).fit(x).lower_bound_)
+        return lambda: score
+
+    return run
+
+
 def pomegranate(p):
     from pomegranate.distributions import Normal
     from pomegranate.gmm import GeneralMixtureModel
@@ -154,33 +166,43 @@ def torchgmm(p):
 
 def pytorch(p):
     """EM as one would write it directly in PyTorch: the baseline on a GPU."""
-    from torch.distributions import Independent, MultivariateNormal, Normal
+    import torch
 
     x, *start = _torch_arrays(p)
-    full = p.covariance == "full"
+    full, d = p.covariance == "full", x.shape[1]
 
     def log_joint(weights, means, spreads):
-        law = (
-            MultivariateNormal(means, spreads)
-            if full
-            else Independent(Normal(means, spreads.sqrt()), 1)
-        )
-        return weights.log() + law.log_prob(x[:, None])
+        if full:
+            factors = torch.linalg.cholesky(spreads)
+            whitening = torch.linalg.inv(factors).mT
+            distance = torch.stack(
+                [((x - mean) @ w).square().sum(1) for mean, w in zip(means, whitening, strict=True)]
+            )
+            log_det = 2 * factors.diagonal(dim1=1, dim2=2).log().sum(1)
+        else:
+            distance = (1 / spreads) @ (x * x).T - 2 * (means / spreads) @ x.T
+            log_det = (spreads.log() + means**2 / spreads).sum(1)
+        return (weights.log() - (d * np.log(2 * np.pi) + log_det) / 2)[:, None] - distance / 2
 
     def run(steps):
         model = start
         for _ in range(steps):
-            r = log_joint(*model).softmax(1).T
+            r = log_joint(*model).softmax(0)
             share = r / r.sum(1, keepdim=True)
             means = share @ x
-            d = x - means[:, None]
-            weighted = share[..., None] * d
-            model = r.mean(1), means, weighted.mT @ d if full else (weighted * d).sum(1)
+            if full:
+                each = zip(means, share, strict=True)
+                spreads = torch.stack([((x - mean).T * s) @ (x - mean) for mean, s in each])
+            else:
+                spreads = share @ (x * x) - means**2
+            model = r.mean(1), means, spreads
         model[0].cpu()
-        return lambda: log_joint(*model).logsumexp(1).mean()
+        return lambda: log_joint(*model).logsumexp(0).mean()
 
     return run
 
 
-PEERS = ["sklearn", "gmmx", "pomegranate", "torchgmm"]
-LIBRARIES = {f.__name__: f for f in (gaussjax, sklearn, gmmx, pomegranate, torchgmm, pytorch)}
+PEERS = ["onedal", "sklearn", "gmmx", "pomegranate", "torchgmm"]
+LIBRARIES = {
+    f.__name__: f for f in (onedal, sklearn, gmmx, pomegranate, torchgmm, pytorch, array_api)
+}

@@ -11,14 +11,11 @@ import numpy as np
 
 import gaussjax as gj
 from benchmarks import harness
+from benchmarks.cases import make_problem
 from benchmarks.harness import awaited, best_of, peak_megabytes, scratch_megabytes, seconds
-from benchmarks.libraries import make_problem, sklearn_estimator
+from benchmarks.libraries import sklearn_estimator
 
 KEY = jax.random.key(0)
-
-
-def start_of(p):
-    return gj.Mixture.from_covariances(p.weights, p.means, p.covariances, p.covariance)
 
 
 def step_time(start, x, steps=8, **options):
@@ -32,9 +29,9 @@ def growth():
     rows = []
     for n, k in [(100_000, 16), (1_000_000, 16), (100_000, 64), (100_000, 128), (100_000, 256)]:
         p = make_problem(n, 16, k, "full")
-        scratch = scratch_megabytes(gj.run_em, start_of(p), p.x)
+        scratch = scratch_megabytes(gj.run_em, p.start(), p.x)
         rows.append(
-            {"N": n, "K": k, "step, ms": 1e3 * step_time(start_of(p), p.x), "scratch, MB": scratch}
+            {"N": n, "K": k, "step, ms": 1e3 * step_time(p.start(), p.x), "scratch, MB": scratch}
         )
     return rows
 
@@ -42,7 +39,7 @@ def growth():
 def many_small_fits(n_fits=10_000, steps=20):
     """The same steps from the same start. scikit-learn's time is that of 300 fits, scaled up."""
     p = make_problem(400 * n_fits, 2, 3, "full")
-    data, start = p.x.reshape(n_fits, 400, 2), start_of(p)
+    data, start = p.x.reshape(n_fits, 400, 2), p.start()
     theirs = sklearn_estimator(p, steps)
     one, on_device = lambda x: gj.run_em(start, x, steps).log_likelihood, jax.device_put(data)
     ours = awaited(jax.jit(jax.vmap(one)), on_device)
@@ -189,8 +186,8 @@ def noise():
             found.append(model.mean)
 
         few, many = best_of(lambda f=theirs: f(1), lambda f=theirs: f(9), rounds=2)
-        means = gj.run_em(start_of(p), x, 1, noise=covariances).mixture.means
-        ours, peer = step_time(start_of(p), x, noise=jax.device_put(covariances)), (many - few) / 8
+        means = gj.run_em(p.start(), x, 1, noise=covariances).mixture.means
+        ours, peer = step_time(p.start(), x, noise=jax.device_put(covariances)), (many - few) / 8
         rows.append(
             {
                 "N, D, K": str((n, d, k)),
@@ -207,11 +204,11 @@ def adaptation():
     """One MAP step of the means, for 64 speakers of 1,000 rows each, with K = 512 and D = 39."""
     p = make_problem(64_000, 39, 512, "diag", 1.0)
     options = {
-        "prior": gj.MixturePrior.from_mixture(start_of(p)),
+        "prior": gj.MixturePrior.from_mixture(p.start()),
         "frozen": ("weights", "covariances"),
     }
     adapt = jax.jit(
-        lambda data: jax.lax.map(lambda x: gj.em_step(start_of(p), x, **options)[0].means, data)
+        lambda data: jax.lax.map(lambda x: gj.em_step(p.start(), x, **options)[0].means, data)
     )
     job = awaited(adapt, p.x.reshape(64, 1000, 39))
     job()

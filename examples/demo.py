@@ -11,7 +11,7 @@ from sklearn.feature_extraction.image import extract_patches_2d
 
 import gaussjax as gj
 
-N_COMPONENTS, N_STEPS, N_RESAMPLES = 12, 25, 1000
+N_COMPONENTS, N_RESAMPLES = 12, 1000
 
 
 def patches(columns, n_each):
@@ -25,15 +25,10 @@ def patches(columns, n_each):
 
 
 def timed(function, *arguments):
-    """The result, and the seconds taken to compile and to run."""
+    """The result, and the time that it took, compilation included."""
     start = time.perf_counter()
-    program = jax.jit(function).lower(*arguments).compile()
-    compiled = time.perf_counter()
-    result = jax.block_until_ready(program(*arguments))
-    return (
-        result,
-        f"compiled in {compiled - start:.1f} s, ran in {time.perf_counter() - compiled:.1f} s",
-    )
+    result = jax.block_until_ready(function(*arguments))
+    return result, f"{time.perf_counter() - start:.1f} s"
 
 
 def draw(mixture, key, petal_lengths, path):
@@ -67,7 +62,7 @@ def main():
 
     # Held-out patches come from another part of each photograph, and share no pixel.
     train, held_out = patches(np.s_[:512], 100_000), patches(np.s_[512:], 10_000)
-    fit, took = timed(lambda x: gj.fit(key, x, N_COMPONENTS, max_iter=N_STEPS), train)
+    fit, took = timed(gj.fit, key, train, N_COMPONENTS)
     status = gj.Status(int(fit.status)).name
     print(f"{len(train):,} patches, K = {N_COMPONENTS}, {fit.n_iter} steps ({status}): {took}")
     scores = [model.log_prob(held_out).mean() for model in (fit.mixture, gj.mle(train))]

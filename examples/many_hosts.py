@@ -1,9 +1,10 @@
 """One fit over several processes, each of which holds only its own rows.
 
-Under Slurm or on a TPU pod, start it once on each host with no arguments. By hand:
+Under Slurm or on a TPU pod, start it once on each host with no arguments. By hand, give the
+first process's address, the number of processes, this one's number, and its GPU on its own host:
 
-    python examples/many_hosts.py 127.0.0.1:9000 2 0 &
-    python examples/many_hosts.py 127.0.0.1:9000 2 1
+    python examples/many_hosts.py 127.0.0.1:9000 2 0 0 &
+    python examples/many_hosts.py 127.0.0.1:9000 2 1 1
 """
 
 import sys
@@ -22,8 +23,13 @@ def rows_of(host):
 
 
 if __name__ == "__main__":
-    address, n_hosts, host = (sys.argv[1], *map(int, sys.argv[2:])) if sys.argv[1:] else [None] * 3
-    jax.distributed.initialize(address, n_hosts, host, coordinator_bind_address=address)
+    if sys.argv[1:]:
+        address, (n_processes, number, gpu) = sys.argv[1], map(int, sys.argv[2:])
+        jax.distributed.initialize(
+            address, n_processes, number, local_device_ids=[gpu], coordinator_bind_address=address
+        )
+    else:
+        jax.distributed.initialize()
 
     by_rows = NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), PartitionSpec("rows"))
     x = jax.make_array_from_process_local_data(by_rows, rows_of(jax.process_index()))

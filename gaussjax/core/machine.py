@@ -19,7 +19,7 @@ class Budget(NamedTuple):
 # A CPU wants a chunk in its cache, and a block for each core. An accelerator wants enough work in
 # each kernel to hide the launch.
 CPU = Budget(chunk_bytes=3 << 20, chunk_rows=4112, block_bytes=2 << 20)
-ACCELERATOR = Budget(chunk_bytes=256 << 20, chunk_rows=1 << 20, block_bytes=1 << 30)
+ACCELERATOR = Budget(chunk_bytes=256 << 20, chunk_rows=1 << 24, block_bytes=1 << 30)
 
 # Inside one program only XLA's own threads can share the work, and they need a chunk this long. It
 # is for work with no reduction over a short axis, which is many times slower in so long a chunk.

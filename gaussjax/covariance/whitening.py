@@ -111,8 +111,9 @@ def _fused_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 def _once(squares: Array) -> Array:
-    """`squares` over 1. XLA would compute a mere sum anew for each use, but not a quotient."""
-    return squares / jnp.maximum(-squares, 1)
+    """`squares` over 1. A CPU would compute a mere sum anew for each use, but not a quotient."""
+    quotient = lambda: squares / jnp.maximum(-squares, 1)
+    return lax.platform_dependent(cpu=quotient, default=lambda: squares)
 
 
 @pytree

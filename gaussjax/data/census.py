@@ -78,17 +78,15 @@ def take_census(data: blocks.Data) -> Census:
 def count(chunk: Rows, _first_row: Any = 0) -> Census:
     xp, x = namespace(chunk.x), chunk.x
     weights = replace(chunk, missing=False).counted
-    live, low, high = weights != 0, None, None
-    if xp is np and live.all() and chunk.noise is None:  # Most rows need no mask.
-        low, high = _by_column(np.min, x), _by_column(np.max, x)
-    if low is None or high is None or np.isnan(low).any():
-        gaps = xp.isnan(x)
-        cells, has_nan = ~gaps & live[:, None], (gaps & live[:, None]).any()
-        low = _by_column(xp.min, xp.where(cells, x, xp.inf))
-        high = _by_column(xp.max, xp.where(cells, x, -xp.inf))
+    live, bad_noise = weights != 0, np.False_
+    if chunk.missing or chunk.noise is not None:
+        cells = ~xp.isnan(x) & live[:, None]
+        has_nan = (xp.isnan(x) & live[:, None]).any()
+        low, high = _extremes(x, cells)
         live, bad_noise = cells.any(1), _bad_noise(chunk.noise, cells)
-    else:
-        has_nan = bad_noise = np.False_
+    else:  # One look is enough, since the extremes show any NaN.
+        low, high = _extremes(x, None if xp is np and live.all() else live[:, None])
+        has_nan = xp.isnan(low).any()
     labels = xp.zeros(1, np.int32) if chunk.labels is None else xp.where(live, chunk.labels, -1)
     return Census(
         n_rows=xp.asarray(xp.count_nonzero(live)).astype(x.dtype),
@@ -104,13 +102,25 @@ def count(chunk: Rows, _first_row: Any = 0) -> Census:
     )
 
 
+def _extremes(x: Float[Array, "n d"], cells: Array | None) -> tuple[Array, Array]:
+    xp = namespace(x)
+    among = lambda otherwise: x if cells is None else xp.where(cells, x, otherwise)
+    return _by_column(xp.min, among(np.inf)), _by_column(xp.max, among(-np.inf))
+
+
 def _by_column(extreme: Callable, x: Float[Array, "n d"]) -> Float[Array, " d"]:
     """Narrow rows are laid side by side first, or most of the vector lanes would be idle."""
     (n, d), xp = x.shape, namespace(x)
     side = max(min(256 // d, n), 1)
     even = n - n % side
-    folded = extreme(x[:even].reshape(-1, side * d), axis=0).reshape(side, d)
-    return extreme(xp.concatenate([folded, x[even:]]), axis=0)
+
+    def side_by_side() -> Array:
+        folded = extreme(x[:even].reshape(-1, side * d), axis=0).reshape(side, d)
+        return extreme(xp.concatenate([folded, x[even:]]), axis=0)
+
+    if xp is np:
+        return side_by_side()
+    return jax.lax.platform_dependent(cpu=side_by_side, default=lambda: extreme(x, axis=0))
 
 
 def _bad_noise(noise: Array | None, cells: Bool[Array, "c d"]) -> Bool[Array, ""]:

@@ -25,6 +25,8 @@ Floats = int | tuple[int, int]
 # A row of zero weight keeps values below this, so the derivative by its weight is the true one.
 _HARMLESS = 1e12
 
+_IN_ORDER: dict[str, Any] = {"mode": "promise_in_bounds", "unique_indices": True}
+
 
 @pytree
 class Rows:
@@ -80,13 +82,22 @@ class Rows:
 
 
 def _slice(rows: Rows, start: Array, size: int) -> Rows:
-    """Narrow rows are stored as columns first. XLA would fuse that in, and then not vectorise."""
+    """Kernels take the rows as columns, and each kind of device needs help with that."""
     chunk = rows.map(lambda a: lax.dynamic_slice_in_dim(a, start, size))
-    if not 0 < rows.x.shape[1] <= machine.NARROW_ROW or size < machine.FEWEST_CHUNK_ROWS:
-        return chunk
-    columns = lambda: lax.dynamic_slice_in_dim(rows.x, start, size).T
-    stored = lambda: lax.cond(start >= 0, columns, lambda: jnp.zeros_like(chunk.x.T))
-    return replace(chunk, x=lax.platform_dependent(cpu=stored, default=columns).T)
+    x = lambda: lax.dynamic_slice_in_dim(rows.x, start, size)
+
+    def on_cpu() -> Array:
+        """Narrow rows are stored as columns. XLA would fuse that in, and then not vectorise."""
+        if not 0 < rows.x.shape[1] <= machine.NARROW_ROW or size < machine.FEWEST_CHUNK_ROWS:
+            return x()
+        return lax.cond(start >= 0, lambda: x().T, lambda: jnp.zeros_like(chunk.x.T)).T
+
+    def on_gpu() -> Array:
+        """A gather. From a slice, XLA would move the transpose out of the loop and copy all."""
+        numbers = start + jnp.arange(size, dtype=jnp.int32)
+        return rows.x if size == len(rows) else rows.x.at[numbers].get(**_IN_ORDER)
+
+    return replace(chunk, x=lax.platform_dependent(cpu=on_cpu, cuda=on_gpu, default=x))
 
 
 def chunk_at(rows: Rows, number: Any, size: int) -> tuple[Rows, Array]:

@@ -119,7 +119,7 @@ class Terms:
         independent = isinstance(scale, Independent)
         if rows.complete:  # An accelerator stores no residual unless a product must read it.
             on_cpu = 3 * k + d * (1 if self._is_fused() else 3 * self._group())
-            return exactly, (on_cpu, 3 * k + d if self._is_fused() else 3 * k * d)
+            return exactly, (on_cpu, 2 * k + d if self._is_fused() else 3 * k * d)
         if independent and (rows.noise is None or rows.noise.ndim == 2):
             return lambda chunk: column_by_column(means, scale.variances, chunk), 4 * k * d
         covariances = scale.dense()

@@ -17,7 +17,7 @@ from gaussjax.data import blocks
 from gaussjax.data.rows import Rows
 from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.log_joint import Terms
-from gaussjax.em.kernels import centred, pruned, quadratic
+from gaussjax.em.kernels import centred, fused, pruned, quadratic
 from gaussjax.em.kernels.interface import Expectation, Frame
 
 Result = tuple[Statistics, Float[Array, ""]]
@@ -36,7 +36,12 @@ def is_large(data: blocks.Data) -> bool:
 
 def is_promising(terms: Terms, frame: Frame, complete: bool) -> Bool[Array, ""] | None:
     """Whether to try the quadratic kernel, or None where it does not apply."""
-    return quadratic.is_promising(terms) if quadratic.suits(terms, frame, complete) else None
+    if not quadratic.suits(terms, frame, complete):
+        return None
+    if not fused.suits(terms, frame, complete):
+        return quadratic.is_promising(terms)
+    # An accelerator would store its features, and does better with the fused kernel.
+    return lax.platform_dependent(terms, cpu=quadratic.is_promising, default=lambda _: False)
 
 
 def prunes(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
@@ -81,14 +86,13 @@ def expect(
 def _carefully(
     terms: Terms, frame: Frame, data: blocks.Data, memory: Any
 ) -> tuple[Expectation, Any]:
+    rows = blocks.like(data)
+    on_cpu = pruned if prunes(terms, frame, data) else centred
+    elsewhere = fused if fused.suits(terms, frame, rows.complete) else centred
     by = lambda kernel: partial(kernel.expect, terms, frame, data, memory)
-    if not prunes(terms, frame, data):
-        return by(centred)()
-    return (
-        by(pruned)()
-        if control.is_plain()
-        else lax.platform_dependent(cpu=by(pruned), default=by(centred))
-    )
+    if control.is_plain() or on_cpu is elsewhere:
+        return by(on_cpu if machine.is_cpu() else elsewhere)()
+    return lax.platform_dependent(cpu=by(on_cpu), default=by(elsewhere))
 
 
 def _nothing(terms: Terms, frame: Frame, data: blocks.Data) -> Expectation:

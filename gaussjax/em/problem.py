@@ -127,6 +127,7 @@ def read(
         census = to_host(take_census(data))
         if detect and census.has_nan:
             data = cut(rows := replace(rows, missing=True), request, k)
+            census = to_host(take_census(data))
         refuse(Problem(data, request, census).faults(k, whole), names)
     return Call(Problem(data if control.is_plain() else rows, request, census), model, rows, names)
 

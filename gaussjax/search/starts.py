@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
@@ -20,6 +21,9 @@ Labels = Int[Array, " m"]
 Centres = Float[Array, "k d"]
 
 _MOST_LLOYD_STEPS = 10
+
+# Seeds are placed in at most this many rounds, and so for a larger K several at a time.
+_MOST_ROUNDS = 128
 
 # Coordinates are cut off here, so that their squares can be summed.
 _FARTHEST = 1e15
@@ -81,7 +85,9 @@ class Points(NamedTuple):
         if namespace(self.x) is not np:
             gaps = lambda centre: (self.x - centre[:, None]) ** 2
             masked = gaps if self.cells is None else lambda centre: gaps(centre) * self.cells
-            return lax.map(lambda centre: masked(centre).sum(0), centres, batch_size=4)
+            one = lambda centre: masked(centre).sum(0)
+            few_at_a_time = lambda centres: lax.map(one, centres, batch_size=4)
+            return lax.platform_dependent(centres, cpu=few_at_a_time, default=jax.vmap(one))
         # NumPy has float64 to spare for what cancels in a product.
         x, c = self.x.astype(np.float64), centres.astype(np.float64)
         if self.cells is None:
@@ -150,16 +156,21 @@ def seeds(
     if given is not None or points.known is not None:
         nearest = xp.where(placed[:, None], points.distances(centres), np.inf).min(0)
 
-    def add_seed(i: Any, state: tuple[Centres, Array]) -> tuple[Centres, Array]:
-        centres, nearest = state
-        is_first = xp.isinf(nearest[0])
-        tries = points.x.T[points.pick(xp.where(is_first, 1, nearest), uniform[i])]
-        reduced = xp.minimum(points.distances(tries), nearest[None])
-        best = xp.where(is_first, 0, linalg.matvec(reduced, points.weights).argmin())
-        new = xp.where((xp.arange(k, dtype=np.int32) == i)[:, None], tries[best][None], centres)
-        return choose(placed[i], state, (new, reduced[best]))
+    rounds = min(k, _MOST_ROUNDS)
+    each, numbers = -(-k // rounds), xp.arange(k, dtype=np.int32)
 
-    return control.fori_loop(k, add_seed, (centres, nearest))[0]
+    def add_seeds(i: Any, state: tuple[Centres, Array]) -> tuple[Centres, Array]:
+        centres, nearest = state
+        own, is_first = i + rounds * xp.arange(each, dtype=np.int32), xp.isinf(nearest[0])
+        wanted, own = (own < k) & ~placed[own % k], own % k
+        tries = points.x.T[points.pick(xp.where(is_first, 1, nearest), uniform[own].ravel())]
+        reduced = xp.minimum(points.distances(tries), nearest[None])
+        costs = linalg.matvec(reduced, points.weights).reshape(each, -1)
+        best = xp.where(is_first, 0, costs.argmin(1)) + costs.shape[1] * xp.arange(each)
+        new = choose((numbers % rounds == i) & ~placed, tries[best][numbers // rounds], centres)
+        return new, xp.where(wanted[:, None], reduced[best], nearest[None]).min(0)
+
+    return control.fori_loop(rounds, add_seeds, (centres, nearest))[0]
 
 
 def lloyd(points: Points, centres: Centres) -> Labels:

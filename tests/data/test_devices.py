@@ -66,7 +66,13 @@ def test_two_hosts_each_with_their_own_rows_agree_with_one():
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"XLA_FLAGS": FAST_COMPILE, "PYTHONPATH": str(ROOT)}
-    command = lambda i: [sys.executable, ROOT / "examples" / "many_hosts.py", address, "2", str(i)]
+    command = lambda i: [
+        sys.executable,
+        ROOT / "examples" / "many_hosts.py",
+        address,
+        "2",
+        *[str(i)] * 2,
+    ]
     hosts = [
         subprocess.Popen(command(i), env=environment, stdout=subprocess.PIPE, text=True)
         for i in range(2)

@@ -12,7 +12,7 @@ import gaussjax as gj
 from gaussjax.core import machine
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows
-from gaussjax.em.kernels import centred, pruned, quadratic
+from gaussjax.em.kernels import centred, fused, pruned, quadratic
 from gaussjax.em.kernels.interface import Frame
 from tests.helpers import (
     CENTRES,
@@ -49,7 +49,7 @@ def assert_scipys(statistics, total, m, x):
 def ran(monkeypatch):
     """The names of the kernels that are called, in order."""
     names = []
-    for kernel in (centred, pruned, quadratic):
+    for kernel in (centred, fused, pruned, quadratic):
 
         def spy(*arguments, name=kernel.__name__, expect=kernel.expect):
             names.append(name.split(".")[-1])
@@ -121,7 +121,7 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, x64):
             start(c), x[rows], labels=labels[rows], sample_weight=weights[rows]
         )
         close(part(np.s_[:]), part(np.s_[:4500]).merge(part(np.s_[4500:])))
-    assert set(ran) == {"quadratic", "centred"}
+    assert {"quadratic", "centred"} <= set(ran)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +129,8 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, x64):
     [
         (centred, 3, 4, "full", 30),
         (centred, 20, 3, "diag", 30),
+        (fused, 2, 5, "full", 30),
+        (fused, 4, 3, "diag", 1),
         (quadratic, 1, 3, "diag", 1),
         (quadratic, 50, 17, "diag", 0.3),
         (quadratic, 2, 17, "full", 1),
@@ -176,6 +178,17 @@ def test_a_run_takes_the_kernel_that_suits_its_rows(spread, options, kernel, ran
     fit = gj.run_em(m, x, 3, **options)
     assert ran == [kernel] * 4
     close(fit.log_likelihood, log_likelihood(fit.mixture, x))
+
+
+def test_an_accelerator_is_sent_its_rows_once_and_takes_the_fused_kernel(monkeypatch, ran):
+    (m, x), sent, send = scattered(2, 9, "full", 300, 90_000), [], jax.device_put
+    expected = gj.run_em(m, x, 3)
+    monkeypatch.setattr(machine, "is_cpu", lambda: False)
+    monkeypatch.setattr(jax, "device_put", lambda tree: (sent.append(tree), send(tree))[1])
+    ran.clear()
+    close(gj.run_em(m, x, 3).mixture, expected.mixture, 1e-5)
+    assert ran == ["fused"] * 4
+    assert [a.shape for a in jax.tree.leaves(sent) if a.size >= x.size] == [(4**9, 2)]
 
 
 def test_past_the_budget_for_a_sorted_copy_the_rows_are_walked_as_they_lie(monkeypatch, x64):

@@ -63,8 +63,11 @@ class Frame:
 
     def moments(self, x: Float[Array, "#k d c"], weights: Float[Array, "k c"]) -> Moments:
         """Of these columns, with each component's own weights."""
+        return Moments.of(self.residuals(x), weights, self.dense, self.probe)
+
+    def residuals(self, x: Float[Array, "#k d c"]) -> Float[Array, "k d c"]:
         d = x - self.origins[..., None]
-        return Moments.of(self.whiten(d) if self.whiten else d, weights, self.dense, self.probe)
+        return self.whiten(d) if self.whiten else d
 
     def scatter(self, raw: Scatter) -> Scatter:
         """A scatter of the rows themselves, in these coordinates."""
