@@ -26,6 +26,8 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.em
 
 bench-all: bench
+	$(BIN)/python -m benchmarks.queries
+	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.algebra
 	$(BIN)/python -m benchmarks.gradients
 	$(BIN)/python -m benchmarks.scale

@@ -15,6 +15,7 @@ def to_numpyro(model: Gaussian | Mixture) -> Any:
     dist = extras.require("numpyro.distributions", "numpyro")
     if isinstance(model, Gaussian):
         return dist.MultivariateNormal(model.mean, scale_tril=model.scale.cholesky())
+    model.require_gaussian("to_numpyro")
     return dist.MixtureSameFamily(dist.Categorical(model.shares), to_numpyro(model.components))
 
 
@@ -24,5 +25,6 @@ def to_distrax(model: Gaussian | Mixture) -> Any:
     distrax = extras.require("distrax", "distrax")
     if isinstance(model, Gaussian):
         return distrax.MultivariateNormalTri(model.mean, model.scale.cholesky())
+    model.require_gaussian("to_distrax")
     mixing = distrax.Categorical(logits=safe_log(model.shares))
     return distrax.MixtureSameFamily(mixing, to_distrax(model.components))

@@ -1,5 +1,6 @@
 """Pictures of models and fits. Each function takes an `ax`, or makes one, and returns it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,25 +11,33 @@ from gaussjax.data import inputs
 from gaussjax.data.columns import names_of
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.geometry import mahalanobis_radius
-from gaussjax.distributions.mixture import Mixture
-from gaussjax.distributions.unconstrained import as_mixture
+from gaussjax.distributions.mixture import Mixture, as_mixture
+from gaussjax.distributions.student import StudentMixture
 from gaussjax.iterate.result import Fit
 from gaussjax.search.selection import Selection, rank
+from gaussjax.search.variational import VariationalFit
 
 plt = extras.require("matplotlib.pyplot", "plot")
 
-Model = Gaussian | Mixture | Fit
+Model = Gaussian | Mixture | Fit | VariationalFit
 Column = int | str
 
 _MOST_POINTS = 5000
 _MOST_PANELS = 12
+_MOST_IN_LEGEND = 12
+_STRAY = "0.6"
+
+# A log-likelihood is known to about this many rounding steps.
+_ROUNDING_STEPS = 32
 
 
 class _Scene:
     """A model, and the data and column names that go with it."""
 
     def __init__(self, model: Model, x: Any) -> None:
-        self.mixture = model.mixture if isinstance(model, Fit) else as_mixture(model)
+        self.mixture = (
+            model.mixture if isinstance(model, Fit | VariationalFit) else as_mixture(model)
+        )
         size = self.mixture.n_features
         self.names = [
             str(name)
@@ -60,14 +69,24 @@ class _Scene:
         if self.x is None:
             return
         x = self.x[np.random.default_rng(0).permutation(len(self.x))[:_MOST_POINTS]]
-        colours = [f"C{k}" for k in np.asarray(self.mixture.predict(x))] if coloured else "0.5"
+        labels = np.asarray(self.mixture.predict(x)) if coloured else np.full(len(x), -1)
+        colours = [f"C{k}" if k >= 0 else _STRAY for k in labels]
         ax.scatter(x[:, i], x[:, j], s=9, c=colours, alpha=0.5, linewidths=0)
+
+    def style(self, k: Any) -> dict[str, str]:
+        """The colour and the label of a component, or after the last, of the background."""
+        share = f"({self.mixture.probabilities[k]:.0%})"
+        if k == self.mixture.n_components:
+            return {"color": _STRAY, "label": f"background {share}"}
+        return {"color": f"C{k}", "label": f"component {k} {share}"}
 
     def label(self, ax: Any, i: int, j: int | None) -> Any:
         # A name such as "cost in $ or $k" is text, and not mathematics.
         plain = {"parse_math": False, "usetex": False}
         ax.set_xlabel(self.names[i], **plain)
         ax.set_ylabel("density" if j is None else self.names[j], **plain)
+        if 0 < len(ax.get_legend_handles_labels()[0]) <= _MOST_IN_LEGEND:
+            ax.legend(fontsize="small")
         return ax
 
 
@@ -88,12 +107,17 @@ def ellipses(
     pair, ax = scene.mixture.marginal([i, j]), _axes(ax)
     scene.scatter(ax, i, j, coloured=True)
     angles = np.linspace(0, 2 * np.pi, 100)
-    circle = float(mahalanobis_radius(mass, 2)) * np.stack([np.cos(angles), np.sin(angles)])
-    outlines = (
-        np.asarray(pair.means)[..., None] + np.asarray(pair.components.scale.cholesky()) @ circle
-    )
-    for k in np.flatnonzero(pair.weights):
-        ax.plot(*outlines[k], color=f"C{k}")
+    radii = np.full(pair.n_components, float(mahalanobis_radius(mass, 2)))
+    if isinstance(pair, StudentMixture):
+        dof = np.asarray(pair.degrees_of_freedom, np.float64)
+        radii = np.sqrt(dof * np.expm1(radii**2 / dof))
+    outlines = np.asarray(pair.components.scale.cholesky()) @ [np.cos(angles), np.sin(angles)]
+    outlines = np.asarray(pair.means)[..., None] + radii[:, None, None] * outlines
+    for k in np.flatnonzero(pair.probabilities):
+        if k < len(outlines):
+            ax.plot(*outlines[k], **scene.style(k))
+        else:
+            ax.plot([], [], ".", **scene.style(k))
     return scene.label(ax, i, j)
 
 
@@ -108,9 +132,9 @@ def density(
         ax.hist(values[~np.isnan(values)], bins, density=True, color="0.85")
     grid = scene.grid(j)
     each = np.exp(scene.mixture.marginal([j]).log_joint(grid[:, None]))
-    for k, curve in enumerate(each.T):
-        ax.plot(grid, curve, color=f"C{k}", linewidth=1)
-    ax.plot(grid, each.sum(1), color="black")
+    for k in np.flatnonzero(scene.mixture.probabilities):
+        ax.plot(grid, each[:, k], linewidth=1, **scene.style(k))
+    ax.plot(grid, each.sum(1), color="black", label="mixture")
     return scene.label(ax, j, None)
 
 
@@ -141,6 +165,8 @@ def pairs(
         else:
             ellipses(model, x, (shown[column], shown[row]), ax=panel)
             panel.sharex(panels[column, column])
+        if panel.get_legend() and (row, column) != (0, n - 1):
+            panel.get_legend().remove()
         # The first row begins with a density, so its column's scale goes on the right.
         on_right = row == 0 and column == n - 1 > 0
         panel.tick_params(labelbottom=row == n - 1, labelleft=column == 0)
@@ -161,21 +187,34 @@ def band(model: Model, x: Any = None, given: Column = 0, target: Column = 1, ax:
     mean, variance = (
         np.ravel(a) for a in scene.mixture.marginal([i, j]).regress([0], grid[:, None])
     )
-    ax.fill_between(grid, mean - 2 * variance**0.5, mean + 2 * variance**0.5, alpha=0.2)
-    ax.plot(grid, mean)
+    ax.fill_between(
+        grid, mean - 2 * variance**0.5, mean + 2 * variance**0.5, alpha=0.2, label="± 2 deviations"
+    )
+    ax.plot(grid, mean, label="mean")
     return scene.label(ax, i, j)
 
 
-def convergence(fit: Fit, label: str | None = None, ax: Any = None) -> Any:
-    """The log-likelihood after each of the first 127 steps, and at the end.
+def convergence(fit: Fit | VariationalFit, label: str | None = None, ax: Any = None) -> Any:
+    """The log-likelihood, or the bound, after each of the first 127 steps and at the end.
 
     Of `fit`, this is the last run alone. It may be very short, as the search has done the work.
+    A fall that is only rounding is drawn as level.
     """
-    inputs.require_kind(fit, "fit", Fit)
+    inputs.require_kind(fit, "fit", Fit, VariationalFit)
+    if isinstance(fit, Fit):
+        name, last, n_rows = "log-likelihood", fit.log_likelihood, float(fit.n_rows)
+    else:
+        name, last, n_rows = "lower bound", fit.lower_bound, 0
     ax, n_iter = _axes(ax), int(fit.n_iter)
-    early = np.asarray(fit.history)[:n_iter]
-    ax.plot([*range(len(early)), n_iter], [*early, float(fit.log_likelihood)], ".-", label=label)
-    ax.set(xlabel="step", ylabel="log-likelihood")
+    values = np.append(fit.history[:n_iter], last)
+    size = np.nan_to_num(abs(values)).max() + n_rows
+    rounding = _ROUNDING_STEPS * np.finfo(values.dtype).eps * size
+    level = lambda last, value: last if 0 < last - value <= rounding else value
+    values = np.array(list(itertools.accumulate(values, level)))
+    ax.plot([*range(len(values) - 1), n_iter], values, ".-", label=label)
+    if np.isfinite(values[-1]):  # Or a run that is all rounding would fill the picture.
+        ax.update_datalim([(0, values[-1] - 10 * rounding), (0, values[-1] + rounding)])
+    ax.set(xlabel="step", ylabel=name)
     ax.ticklabel_format(axis="y", useOffset=False)
     ax.xaxis.get_major_locator().set_params(integer=True)
     if label is not None:
@@ -185,7 +224,10 @@ def convergence(fit: Fit, label: str | None = None, ax: Any = None) -> Any:
 
 
 def selection(result: Selection, ax: Any = None) -> Any:
-    """The criterion against K, a line for each structure. Unsound fits are left out."""
+    """The criterion against K, a line for each structure. Unsound fits are left out.
+
+    The picture holds the better half of the candidates, and poorer ones run off its top.
+    """
     inputs.require_kind(result, "result", Selection)
     ax, table = _axes(ax), {name: np.array(column) for name, column in result.table.items()}
     values = np.where(table["sound"], table[result.criterion] + table["unearned"], np.nan)
@@ -197,6 +239,9 @@ def selection(result: Selection, ax: Any = None) -> Any:
     if np.isfinite(values).any():
         best = rank(result.table, result.criterion)[0]
         ax.plot(table["n_components"][best], values[best], "ko", markersize=14, fillstyle="none")
+        least, middle, most = np.nanquantile(values, [0, 0.5, 1])
+        if least < middle and (top := least + 2 * (middle - least)) < most:
+            ax.set_ylim(least - (top - least) / 20, top)
     ax.set(xlabel="components", ylabel=f"{result.criterion} (lower is better)")
     ax.xaxis.get_major_locator().set_params(integer=True)
     ax.legend(ncols=2)

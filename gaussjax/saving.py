@@ -21,11 +21,16 @@ from gaussjax.core.status import USE_FLOAT64
 from gaussjax.covariance import structures
 from gaussjax.covariance.storage import Cholesky, Diagonal, Factors, Scalar
 from gaussjax.covariance.structures import LowRank, Structure
-from gaussjax.distributions.conjugate import MixturePrior, NormalInverseWishart, StudentT
+from gaussjax.distributions.background import BackgroundMixture
+from gaussjax.distributions.conjugate import MixturePrior, NormalInverseWishart
 from gaussjax.distributions.gaussian import Canonical, Gaussian, Masked
 from gaussjax.distributions.linear import LinearGaussian
 from gaussjax.distributions.mixture import Mixture
+from gaussjax.distributions.posterior import Posterior
+from gaussjax.distributions.student import StudentMixture, StudentT
+from gaussjax.em.online import OnlineState
 from gaussjax.iterate.result import Fit
+from gaussjax.search.variational import VariationalFit
 
 FORMAT_VERSION = 2
 
@@ -39,6 +44,11 @@ _MODELS = (
     NormalInverseWishart,
     MixturePrior,
     StudentT,
+    StudentMixture,
+    BackgroundMixture,
+    Posterior,
+    VariationalFit,
+    OnlineState,
 )
 _KINDS = {kind.__name__: kind for kind in (*_MODELS, Cholesky, Diagonal, Scalar, Factors)}
 
@@ -56,6 +66,8 @@ def save(path: str | os.PathLike, model: Any) -> None:
     def describe(node: Any, name: str) -> Any:
         if node is None or isinstance(node, int):
             return node
+        if isinstance(node, str):
+            return {"text": node}
         if isinstance(node, tuple):
             return list(node)
         if isinstance(node, Structure):
@@ -108,6 +120,8 @@ def load(path: str | os.PathLike, *, dtype: Any = None) -> Any:
             return tuple(node)
         if not isinstance(node, dict):
             return jax.device_put(arrays[node]) if isinstance(node, str) else node
+        if "text" in node:
+            return node["text"]
         if "kind" not in node:
             return (
                 LowRank(node["rank"]) if "rank" in node else structures.resolve(node["structure"])

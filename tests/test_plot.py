@@ -56,3 +56,27 @@ def test_the_trace_and_the_table_show_their_figures(ax):
     }
     drawn = plot.selection(gj.Selection(fit, 2, "full", "bic", table))
     assert drawn.lines[-1].get_xydata().tolist() == [[2, 5]]
+
+
+def test_the_legend_names_the_components_and_the_background(ax):
+    m = gj.BackgroundMixture.from_mixture(from_labels(X, GROUPS), 0.5, -9.0, 9.0)
+    for picture in (plot.ellipses(m, FRAME, ax=ax), plot.density(m, FRAME)):
+        labels = [text.get_text() for text in picture.get_legend().get_texts()]
+        assert labels[:3] == ["component 0 (30%)", "component 1 (20%)", "background (50%)"]
+
+
+def test_a_heavy_tailed_ellipse_holds_its_mass(ax):
+    m = gj.StudentMixture.from_mixture(from_labels(X[:, :2], GROUPS), 3.0)
+    outline = plot.ellipses(m, mass=0.9, ax=ax).lines[0].get_xydata()
+    distances = m.component(0).gaussian.mahalanobis(outline)
+    close(distances**2 / 2, np.full(100, stats.f(2, 3).ppf(0.9)), 1e-4)
+
+
+def test_rounding_is_no_fall_and_a_poor_structure_does_not_set_the_scale(ax):
+    fit = gj.run_em(from_labels(X, GROUPS), X, 120)
+    assert (np.diff(fit.history) < 0).any()
+    assert (np.diff(plot.convergence(fit, ax=ax).lines[0].get_ydata()) >= 0).all()
+    table = {"covariance": ["full"] * 3 + ["spherical"], "n_components": [1, 2, 3, 1]}
+    table |= {"bic": [9.0, 5, 7, 1e4], "unearned": [0.0] * 4, "sound": [True] * 4}
+    low, high = plot.selection(gj.Selection(fit, 2, "full", "bic", table)).get_ylim()
+    assert low < 5 < 9 < high < 20

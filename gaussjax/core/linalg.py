@@ -243,6 +243,12 @@ def eigh(a: Square) -> Spectrum:
     return _factorise(lambda one: tuple(jnp.linalg.eigh(one)), lax.stop_gradient(a))
 
 
+def nearest_rotation(a: Square) -> Square:
+    """U Vᵀ, where a = U S Vᵀ. No derivative."""
+    u, _, vt = _factorise(lambda one: tuple(jnp.linalg.svd(one)), lax.stop_gradient(a))
+    return matmul(u, vt)
+
+
 def resolution(n_features: int, dtype: Any) -> float:
     """The least eigenvalue of a correlation matrix that survives rounding and refactoring."""
     return max(8 * (n_features**0.5 + 1) * float(jnp.finfo(dtype).eps), 1e-13)

@@ -25,6 +25,9 @@ ACCELERATOR = Budget(chunk_bytes=256 << 20, chunk_rows=1 << 24, block_bytes=1 <<
 # is for work with no reduction over a short axis, which is many times slower in so long a chunk.
 LONG_CHUNK_ROWS = 16_000
 
+# The members of a batch of models are taken so many at a time that they fill about these floats.
+BATCH_FLOATS = 1 << 20
+
 # A shorter chunk leaves the vector lanes idle, and a shorter block spends its time on its results.
 FEWEST_CHUNK_ROWS = 64
 FEWEST_BLOCK_ROWS = 1024

@@ -134,7 +134,9 @@ class Cholesky(Storage):
         indefinite. Only then is the diagonal rounded up, by a few steps."""
         matrix, xp = super().dense(), namespace(self.factor)
         variances = linalg.diagonal(matrix)
-        thinnest = (self.pivots**2 / variances).min(-1, keepdims=True, initial=1)
+        thinnest = (self.pivots**2 / xp.where(variances > 0, variances, 1)).min(
+            -1, keepdims=True, initial=1
+        )
         lacking = xp.maximum(linalg.resolution(variances.shape[-1], matrix.dtype) / 5 - thinnest, 0)
         return matrix + linalg.embed((lacking if xp is np else stop_gradient(lacking)) * variances)
 

@@ -34,7 +34,7 @@ class Rows:
 
     x: Float[Array, "n d"]
     weights: Float[Array, " n"] | None = None
-    noise: Float[Array, "n d"] | Float[Array, "n d d"] | None = None
+    noise: Float[Array, "n _"] | Float[Array, "n d d"] | None = None
     labels: Int[Array, " n"] | None = None
     length: Int[Array, ""] | None = None  # In a block of fixed size, the rows that are in use.
     is_small: bool = static(default=False)  # Whether this is the one block of a small job.
@@ -152,22 +152,31 @@ def with_chunk_size(
     return lax.platform_dependent(cpu=lambda: run(cpu), default=lambda: run(accelerator))
 
 
-def _on_each_shard(function: Callable[[Rows], T], rows: Rows, results: PartitionSpec) -> T:
+def _on_each_shard(
+    function: Callable[..., T], rows: Rows, given: tuple, results: PartitionSpec
+) -> T:
+    """A model must be `given`, and not closed over, or its arrays would keep the outer mesh."""
     # If their axes were made automatic, the current mesh holds the same devices.
     current = jax.sharding.get_abstract_mesh()
-    mesh, split = rows.mesh if current.empty else current, PartitionSpec(rows.axes)
-    local = lambda shard: function(replace(shard, mesh=None))
-    return jax.shard_map(local, mesh=mesh, in_specs=split, out_specs=results, check_vma=False)(rows)
+    mesh, specs = (
+        rows.mesh if current.empty else current,
+        (PartitionSpec(rows.axes), PartitionSpec()),
+    )
+    local = lambda shard, given: function(replace(shard, mesh=None), given)
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=results, check_vma=False)(
+        rows, given
+    )
 
 
 def fold_rows(
-    summarise: Callable[[Rows, Int[Array, ""]], T],
+    summarise: Callable[..., T],
     rows: Rows,
     floats: Floats,
     merge: Callable[[T, T], T] = optax.tree.add,
+    given: tuple = (),
     **limits: int,
 ) -> T:
-    """Merges `summarise(chunk, its first row's number)` over all chunks, on all devices.
+    """Merges `summarise(chunk, its first row's number, *given)` over all chunks, on all devices.
 
     A tree of zeros must be the summary of no rows. Memory does not grow with the number of rows,
     in reverse mode either, and devices exchange summaries alone.
@@ -176,11 +185,11 @@ def fold_rows(
     def zeros_like(part: Callable[[Any], T]) -> T:
         return optax.tree.zeros_like(jax.eval_shape(part, jnp.int32(0)))
 
-    def on_one_device(local: Rows, first_row: Any = 0) -> T:
+    def on_one_device(local: Rows, given: tuple, first_row: Any = 0) -> T:
         def run(size: int) -> T:
             def part(number: Any) -> T:
                 chunk, start = chunk_at(local, number, size)
-                return summarise(chunk, first_row + start)
+                return summarise(chunk, first_row + start, *given)
 
             if local.length is None and len(local) == size:
                 return part(np.int32(0))
@@ -191,40 +200,41 @@ def fold_rows(
         return with_chunk_size(run, local, floats, **limits)
 
     if len(rows) == 0:
-        return summarise(rows, jnp.int32(0))
+        return summarise(rows, jnp.int32(0), *given)
     if rows.mesh is None:
-        return on_one_device(rows)
+        return on_one_device(rows, given)
 
-    def on_shard(local: Rows) -> T:
-        own = on_one_device(local, lax.axis_index(rows.axes) * len(local))
+    def on_shard(local: Rows, given: tuple) -> T:
+        own = on_one_device(local, given, lax.axis_index(rows.axes) * len(local))
         if merge is optax.tree.add:
             return lax.psum(own, rows.axes)
         shards = lax.all_gather(own, rows.axes)
         step = lambda total, shard: (merge(total, shard), None)
         return lax.scan(step, take(shards, 0), take(shards, slice(1, None)))[0]
 
-    return _on_each_shard(on_shard, rows, PartitionSpec())
+    return _on_each_shard(on_shard, rows, given, PartitionSpec())
 
 
 def map_rows(
-    function: Callable[[Rows], T],
+    function: Callable[..., T],
     rows: Rows,
     floats: Floats,
     fewest: int = machine.FEWEST_CHUNK_ROWS,
+    given: tuple = (),
 ) -> T:
-    """`function(rows)`, whose results have the rows on their first axis, a chunk at a time."""
+    """`function(rows, *given)` a chunk at a time. Its results have the rows on their first axis."""
     if rows.mesh is not None:
-        local = lambda shard: map_rows(function, shard, floats)
-        return _on_each_shard(local, rows, PartitionSpec(rows.axes))
+        local = lambda shard, given: map_rows(function, shard, floats, given=given)
+        return _on_each_shard(local, rows, given, PartitionSpec(rows.axes))
 
     def run(size: int) -> T:
         if size == len(rows):
-            return function(replace(rows, length=None))
+            return function(replace(rows, length=None), *given)
 
         @jax.jit
         def part(number: Array) -> tuple[T, Array]:
             start = jnp.minimum(number * size, len(rows) - size)
-            return function(_slice(rows, start, size)), start
+            return function(_slice(rows, start, size), *given), start
 
         def write(number: Array, results: T) -> T:
             values, start = jax.checkpoint(part, prevent_cse=False)(number)

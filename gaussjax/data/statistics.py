@@ -79,6 +79,7 @@ class Statistics:
         scatter: Σ w (x − mean)(x − mean)ᵀ, or its diagonal if the model needs no more.
         sketch: For a low-rank model, the whole scatter times `probe`ᵀ.
         probe: For a low-rank model, the few directions in which the scatter is sketched.
+        tallies: Further sums that a family other than the Gaussian needs. The first is `rows`.
         columns: The names of the frame that the rows came in.
     """
 
@@ -87,6 +88,7 @@ class Statistics:
     scatter: Scatter
     sketch: Float[Array, "... d r"] | None = None
     probe: Probe = None
+    tallies: Float[Array, "... t"] | None = None
     columns: Names = static(default=None)
 
     @staticmethod
@@ -100,6 +102,11 @@ class Statistics:
         message = "x holds NaN or infinity. Drop those rows; mle and fit accept NaN as missing."
         inputs.require(statistics.mean, np.isfinite, message)
         return control.delivered(named(statistics, columns.names_of(x)))
+
+    @property
+    def rows(self) -> Float[Array, "..."]:
+        """The rows that these account for. `count` differs if some were given less say."""
+        return self.count if self.tallies is None else self.tallies[..., 0]
 
     @property
     def dense(self) -> bool:
@@ -151,18 +158,18 @@ class Statistics:
 
     @nameless()
     def _merged(self, other: "Statistics") -> Self:
-        scatter, sketch = add((self.scatter, self.sketch), (other.scatter, other.sketch))
-        return replace(self, scatter=scatter, sketch=sketch).add_point(other.mean, other.count)
+        return replace(self, **add(self._sums(), other._sums())).add_point(other.mean, other.count)
+
+    def _sums(self) -> dict[str, Any]:
+        return {"scatter": self.scatter, "sketch": self.sketch, "tallies": self.tallies}
 
     def scaled(self, factor: Any) -> Self:
         """The statistics had every row weighed `factor` times as much."""
         factor = inputs.converted(inputs.numeric(factor, "factor"), self.count.dtype)
         inputs.require_shape(factor, "factor", (), self.count.shape)
         inputs.require(factor, lambda f: f >= 0, "factor is negative. Use 0 or more.")
-        count, scatter, sketch = jax.tree.map(
-            lambda a: leading(factor, a) * a, (self.count, self.scatter, self.sketch)
-        )
-        return replace(self, count=count, scatter=scatter, sketch=sketch)
+        sums = self._sums() | {"count": self.count}
+        return replace(self, **jax.tree.map(lambda a: leading(factor, a) * a, sums))
 
 
 @control.driven(1)

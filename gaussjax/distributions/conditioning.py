@@ -3,7 +3,8 @@
 `Gaussian`, `Canonical` and `Mixture` offer them as methods.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +13,19 @@ from jaxtyping import Bool, Float
 
 from gaussjax.core import linalg
 from gaussjax.core.arrays import Array
+from gaussjax.core.batching import for_each_value
+from gaussjax.core.naming import named
 from gaussjax.core.numerics import normalise
 from gaussjax.core.pytree import cast, is_concrete
 from gaussjax.covariance.storage import Cholesky, Indices, Storage, Vector
 from gaussjax.data import inputs
-from gaussjax.data.columns import in_order
+from gaussjax.data.columns import in_order, subset
 from gaussjax.data.rows import Rows, map_rows
 from gaussjax.data.space import Space
+from gaussjax.distributions.batches import over_members, pair
 from gaussjax.distributions.log_joint import Terms, log_normal
+
+T = TypeVar("T")
 
 
 def kept_block(indices: Any, space: Space) -> tuple[Indices, Indices]:
@@ -41,6 +47,15 @@ def given_block(indices: Any, values: Any, space: Space) -> tuple[Indices, Indic
     if inputs.has_missing(values, None):
         raise ValueError("values holds NaN. For rows with gaps, use impute or condition_on_mask.")
     return _not_empty(kept), given, values
+
+
+def on_each(condition: Callable, model: T, indices: Any, values: Any) -> T:
+    """`condition(model, kept, given, values)`, for each row of values and member of a batch."""
+    own: Any = model
+    kept, given, values = given_block(indices, values, own.space)
+    of_member = lambda member, values: for_each_value(condition, member, kept, given, values)
+    found = over_members(of_member, model, pair(own.batch_shape, values))
+    return named(found, subset(own.columns, kept))
 
 
 def given_mask(observed: Any, values: Any, space: Space) -> tuple[Array, Array]:
@@ -82,6 +97,19 @@ def on_mask(
     free = jnp.where(first[None], linalg.identity_like(factor), factor)[back][:, back]
     each = log_normal(1, 2 * jnp.log(linalg.diagonal(factor)), normals**2)
     return mean, Cholesky(free), jnp.where(first, each, 0).sum()
+
+
+def on_noisy(
+    mean: Vector, scale: Storage, x: Vector, noise: Array
+) -> tuple[Vector, Storage, Float[Array, ""]]:
+    """The true row, given `x` = it + noise, and the log-density of `x`. It conditions the joint."""
+    d, observed, own = len(mean), ~jnp.isnan(x), scale.cholesky()
+    noise = linalg.embed(noise) if noise.ndim == 1 else noise
+    noise = linalg.cholesky(jnp.where(observed[:, None] & observed[None], noise, jnp.eye(d)))
+    joint = Cholesky(jnp.block([[own, jnp.zeros_like(own)], [own, noise.astype(own.dtype)]]))
+    given = jnp.append(jnp.zeros(d, bool), observed), jnp.tile(jnp.nan_to_num(x), 2)
+    means, rest, log_evidence = on_mask(jnp.tile(mean, 2), joint, *given)
+    return means[:d], Cholesky(rest.root()[:d, :d]), log_evidence
 
 
 @jax.jit

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax.scipy.special import gammaln, multigammaln
+from jax.scipy.special import multigammaln
 from jaxtyping import Float
 
 from gaussjax.core import linalg
@@ -21,6 +21,7 @@ from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.geometry import product
 from gaussjax.distributions.mixture import Mixture
+from gaussjax.distributions.student import StudentT
 
 
 def _statistics(x: Any, sample_weight: Any, space: Space) -> Statistics:
@@ -67,21 +68,6 @@ def _mean_posterior(prior: Gaussian, row: Gaussian, count: Array) -> Gaussian:
     dense = isinstance(posterior.scale, Cholesky)
     same = Cholesky(prior.scale.cholesky()) if dense else Diagonal(prior.scale.pivots)
     return choose(count > 0, posterior, Gaussian(prior.mean, same))
-
-
-@pytree
-class StudentT:
-    """A multivariate t: `gaussian`, with its covariance divided by a χ²(dof) / dof variable."""
-
-    gaussian: Gaussian
-    dof: Float[Array, ""]
-
-    def log_prob(self, x: Any) -> Float[Array, "..."]:
-        """The log-density."""
-        d, distance = self.gaussian.n_features, (self.gaussian.whiten(x) ** 2).sum(-1)
-        dof, log_det = cast((self.dof, self.gaussian.scale.log_det), distance.dtype)
-        constant = gammaln((dof + d) / 2) - gammaln(dof / 2) - d / 2 * jnp.log(math.pi * dof)
-        return constant - log_det / 2 - (dof + d) / 2 * jnp.log1p(distance / dof)
 
 
 @pytree

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtr
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 from gaussjax.core import linalg
@@ -18,10 +19,11 @@ from gaussjax.core.numerics import safe_sqrt
 from gaussjax.core.pytree import cast, pytree, static, take
 from gaussjax.covariance.storage import Cholesky, Diagonal, Factors, Indices, Scalar, Storage
 from gaussjax.data import columns, inputs
-from gaussjax.data.inputs import require_one, to_device
+from gaussjax.data.inputs import to_device
 from gaussjax.data.reading import read_points
 from gaussjax.data.space import Space, extent_of, require_room
-from gaussjax.distributions import canonical, conditioning, queries
+from gaussjax.distributions import canonical, conditioning, quantiles, queries
+from gaussjax.distributions.batches import keys_for, over_members, pair
 from gaussjax.distributions.conditioning import given_block, given_mask, kept_block
 from gaussjax.distributions.log_joint import LOG_2PI, Terms
 
@@ -91,6 +93,11 @@ class Gaussian:
         return self.mean.shape[-1]
 
     @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of a batch, which its queries pair with those of the data."""
+        return self.mean.shape[:-1]
+
+    @property
     def space(self) -> Space:
         return Space(self.mean, self.columns, lambda: extent_of(self.mean, self.scale))
 
@@ -121,20 +128,17 @@ class Gaussian:
 
         A NaN in `x` is integrated out. If `x` is traced, that needs `missing=True`.
         """
-        require_one(self.mean.shape[:-1])
         points = read_points(x, self.space, missing, noise, chunk_size)
         return queries.answer(queries.log_prob, _Alone(named(self, None)), *points)
 
     def impute(self, x: Any, *, noise: Any = None) -> Float[Array, "... d"]:
         """`x` with each NaN replaced by its mean given the rest of its row."""
-        require_one(self.mean.shape[:-1])
         points = read_points(x, self.space, True, noise, None)
         return queries.answer(queries.impute, _Alone(named(self, None)), *points)
 
     def whiten(self, x: Any) -> Float[Array, "... d"]:
         """W (x − μ), where WᵀW = Λ. It is standard normal if x follows this Gaussian."""
-        require_one(self.mean.shape[:-1])
-        return _whiten(self, self.space.points(x))
+        return over_members(_whiten, self, pair(self.batch_shape, self.space.points(x)))
 
     def mahalanobis(self, x: Any) -> Float[Array, "..."]:
         """The distance Δ, where Δ² = (x − μ)ᵀ Λ (x − μ)."""
@@ -142,9 +146,19 @@ class Gaussian:
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... d"]:
         """Draws μ + R z, with z standard normal, so that gradients reach μ and Σ."""
-        require_one(self.mean.shape[:-1])
-        inputs.require_key(key)
-        return _sample(self, key, inputs.sample_shape(shape))
+        draw = lambda g, key: _sample(g, key, inputs.sample_shape(shape))
+        return over_members(draw, self, keys_for(self, key))
+
+    def cdf(self, x: Any, *, upper: bool = False) -> Float[Array, "..."]:
+        """As for a `Mixture`."""
+        return quantiles.cdf(self, x, upper)
+
+    def quantile(self, p: Any, *, upper: bool = False) -> Float[Array, "..."]:
+        """As for a `Mixture`."""
+        return quantiles.quantile(self, p, upper)
+
+    def tail(self, x: Array, side: Array) -> Array:
+        return ndtr(side * (self.mean[0] - x) / self.variance[0] ** 0.5)
 
     @nameless()
     def entropy(self) -> Float[Array, ""]:
@@ -177,7 +191,8 @@ class Gaussian:
         if len(matrix) > self.n_features:
             raise ValueError(message)
         dtype = inputs.float_dtype(self.mean, matrix)
-        image = _affine(cast(self, dtype), to_device(matrix, dtype), to_device(offset, dtype))
+        mapping = (to_device(matrix, dtype), to_device(offset, dtype))
+        image = over_members(lambda g: _affine(g, *mapping), cast(self, dtype))
         least = self.n_features * jnp.finfo(dtype).eps
         inputs.require(image.scale.pivots / jnp.sqrt(image.variance), lambda r: r > least, message)
         require_room(offset, extent_of(None, image.scale)[1], dtype, "offset")
@@ -193,21 +208,15 @@ class Gaussian:
 
         Many rows of values give a batch, as `vmap` would, from one factorisation.
         """
-        require_one(self.mean.shape[:-1])
-        block = given_block(indices, values, self.space)
-        return named(
-            for_each_value(_condition, self, *block), columns.subset(self.columns, block[0])
-        )
+        return conditioning.on_each(_condition, self, indices, values)
 
     def condition_on_mask(self, observed: Any, values: Any) -> "Masked":
         """Conditions on the coordinates where `observed` is true, with shapes that stay fixed.
 
         The mask may be traced, and differ from row to row. `values` is ignored outside it.
         """
-        require_one(self.mean.shape[:-1])
-        return named(
-            _condition_on_mask(self, *given_mask(observed, values, self.space)), self.columns
-        )
+        given = (pair(self.batch_shape, a) for a in given_mask(observed, values, self.space))
+        return named(over_members(_condition_on_mask, self, *given), self.columns)
 
     def reweigh(
         self, update: Callable[["Gaussian"], tuple["Gaussian", Array]]
@@ -220,9 +229,13 @@ class Gaussian:
         return Canonical(*_precision_form(self), self.columns)
 
     def __repr__(self) -> str:
-        if not is_printable(self) or self.mean.ndim != 1:
+        if not is_printable(self):
             return f"Gaussian(mean={self.mean!r}, scale={self.scale!r})"
         kind = type(self.scale).__name__.lower()
+        if self.batch_shape:
+            return (
+                f"Batch of Gaussians, of shape {self.batch_shape}, in {self.n_features} dimensions"
+            )
         deviation = brief(self.variance**0.5)
         return f"Gaussian(mean={brief(self.mean)}, deviation={deviation}, storage={kind})"
 
@@ -377,6 +390,10 @@ class _Alone:
     """One Gaussian, as queries see a mixture."""
 
     components: Gaussian
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.components.batch_shape
 
     def terms(self) -> Terms:
         one = take(self.components, None)

@@ -1,4 +1,4 @@
-"""How Gaussians compare and combine."""
+"""How two Gaussians compare and combine, and how far out one of them reaches."""
 
 from functools import partial
 from typing import Any
@@ -8,35 +8,24 @@ import jax.numpy as jnp
 from jax.scipy.special import gammainc, gammaincc, gammaln
 from jaxtyping import Float
 
+from gaussjax.core import linalg
 from gaussjax.core.arrays import Array
-from gaussjax.core.naming import Names, named, nameless
+from gaussjax.core.naming import nameless
 from gaussjax.core.pytree import cast
-from gaussjax.covariance.storage import Diagonal, Factors, Independent
-from gaussjax.data import columns, inputs
+from gaussjax.covariance.storage import Cholesky, Diagonal, Factors, Independent
+from gaussjax.data import inputs
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.linear import LinearGaussian
-
-
-def _names(p: Gaussian, q: Gaussian) -> Names:
-    """Checks that two Gaussians are over the same columns."""
-    inputs.require_kind(p, "p", Gaussian)
-    inputs.require_kind(q, "q", Gaussian)
-    inputs.require_shape(q.mean, "The second Gaussian's mean", p.mean.shape)
-    return columns.agreed(p.columns, q.columns)
+from gaussjax.distributions.log_joint import log_normal
 
 
 def _alike(p: Gaussian, q: Gaussian) -> tuple[Gaussian, Gaussian]:
     return cast((p, q), inputs.float_dtype(p.mean, q.mean))
 
 
+@nameless()
 def kl_divergence(p: Gaussian, q: Gaussian) -> Float[Array, ""]:
     """KL(p ‖ q) = ½ (tr(Λ_q Σ_p) + Δ_q²(μ_p) − D + ln det Σ_q − ln det Σ_p)."""
-    _names(p, q)
-    return _kl_divergence(p, q)
-
-
-@nameless()
-def _kl_divergence(p: Gaussian, q: Gaussian) -> Float[Array, ""]:
     p, q = _alike(p, q)
     whiten = q.scale.whitener()
     if isinstance(p.scale, Independent | Factors):  # No D × D matrix is needed.
@@ -48,23 +37,42 @@ def _kl_divergence(p: Gaussian, q: Gaussian) -> Float[Array, ""]:
     return 0.5 * (trace + distance - p.n_features + q.scale.log_det - p.scale.log_det)
 
 
-def product(p: Gaussian, q: Gaussian) -> tuple[Gaussian, Float[Array, ""]]:
-    """The Gaussian r and ln Z in p(x) q(x) = Z r(x), where Z = N(μ_q | μ_p, Σ_p + Σ_q).
+def _both_diagonal(p: Gaussian, q: Gaussian) -> bool:
+    return isinstance(p.scale, Independent) and isinstance(q.scale, Independent)
 
-    This is Bayes' rule, with prior p and one observation μ_q that has the noise of q.
+
+def log_overlap(p: Gaussian, q: Gaussian) -> Float[Array, ""]:
+    """ln ∫ p q = ln N(μ_q | μ_p, Σ_p + Σ_q)."""
+    if _both_diagonal(p, q):
+        scale = Diagonal(jnp.sqrt(p.variance + q.variance))
+    else:
+        scale = Cholesky(linalg.cholesky(p.covariance + q.covariance))
+    distance = (scale.whitener()((q.mean - p.mean)[:, None]) ** 2).sum()
+    return log_normal(p.n_features, scale.log_det, distance)
+
+
+def squared_wasserstein(p: Gaussian, q: Gaussian) -> Float[Array, ""]:
+    """‖μ_p − μ_q‖² + tr(A + B − 2 (A^½ B A^½)^½).
+
+    The trace is the least ‖L_p − L_q U‖² over rotations U, and taken so it does not cancel.
     """
-    names = _names(p, q)
-    return named(_product(p, q), names)
+    if _both_diagonal(p, q):
+        gap = p.scale.pivots - q.scale.pivots
+    else:
+        own, other = p.scale.cholesky(), q.scale.cholesky()
+        gap = own - linalg.matmul(other, linalg.nearest_rotation(linalg.matmul(other.T, own)))
+    return ((p.mean - q.mean) ** 2).sum() + (gap**2).sum()
 
 
 @nameless()
-def _product(p: Gaussian, q: Gaussian) -> tuple[Gaussian, Float[Array, ""]]:
+def product(p: Gaussian, q: Gaussian) -> tuple[Gaussian, Float[Array, ""]]:
+    """r and ln Z in p q = Z r. It is Bayes' rule, with one observation μ_q that has q's noise."""
     p, q = _alike(p, q)
-    if isinstance(p.scale, Independent) and isinstance(q.scale, Independent):
+    if _both_diagonal(p, q):
         total = p.variance + q.variance
         mean = p.mean * (q.variance / total) + q.mean * (p.variance / total)
         both = Gaussian(mean, Diagonal(p.scale.pivots * (q.scale.pivots / jnp.sqrt(total))))
-        return both, Gaussian(p.mean, Diagonal(jnp.sqrt(total))).log_prob(q.mean)
+        return both, log_overlap(p, q)
     zero = jnp.zeros_like(q.mean)
     channel = LinearGaussian(jnp.eye(len(zero), dtype=zero.dtype), zero, Gaussian(zero, q.scale))
     return channel.update(p, q.mean)

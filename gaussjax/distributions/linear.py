@@ -1,6 +1,8 @@
 """Bayes' rule for y = A x + b + noise, on square roots."""
 
-from typing import Any, Self, TypeVar
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jaxtyping import Float
@@ -12,11 +14,11 @@ from gaussjax.core.naming import Names, named, nameless
 from gaussjax.core.pytree import assemble, cast, pytree, static
 from gaussjax.covariance.storage import Cholesky
 from gaussjax.data import columns, inputs
-from gaussjax.data.space import Space, extent_of, require_room
+from gaussjax.data.space import Space, require_room
 from gaussjax.distributions.gaussian import Gaussian
-from gaussjax.distributions.mixture import Mixture
+from gaussjax.distributions.mixture import Mixture, as_mixture, combine
 
-P = TypeVar("P", Gaussian, Mixture)
+Model = Gaussian | Mixture
 
 
 @pytree
@@ -26,117 +28,118 @@ class LinearGaussian:
     Attributes:
         matrix: A, (M, D).
         offset: b, (M,).
-        noise: A Gaussian in M dimensions. Its names, if it has any, are those of y.
+        noise: A Gaussian or a mixture in M dimensions. Its names, if any, are those of y. With a
+            mixture, each result has a component for each pair of the prior's and the noise's.
         given: The names of x.
     """
 
     matrix: Float[Array, "m d"]
     offset: Float[Array, " m"]
-    noise: Gaussian
+    noise: Gaussian | Mixture
     given: Names = static(default=None)
 
     def __post_init__(self) -> None:  # JAX does not call this when it rebuilds the tree.
-        if not isinstance(self.noise, Gaussian):
-            raise TypeError("noise must be a Gaussian, such as Gaussian.from_variance(zeros, 0.1).")
+        if type(self.noise) not in (Gaussian, Mixture):
+            raise TypeError(
+                "noise must be a Gaussian or a Gaussian mixture, such as "
+                "Gaussian.from_variance(zeros, 0.1)."
+            )
         matrix, offset = inputs.parameters(matrix=self.matrix, offset=self.offset)
         size = self.noise.n_features
         inputs.require_shape(matrix, "matrix", (size, "D"))
         inputs.require_shape(offset, "offset", (size,), ())
-        dtype = inputs.float_dtype(matrix, self.noise.mean)
-        require_room(offset, extent_of(None, self.noise.scale)[1], dtype, "offset")
+        dtype = inputs.float_dtype(matrix, self.noise.space.like)
+        require_room(offset, self.noise.space.extent()[1], dtype, "offset")
         vars(self).update(
             matrix=inputs.to_device(matrix, dtype),
             offset=jnp.broadcast_to(inputs.to_device(offset, dtype), (size,)),
             noise=cast(self.noise, dtype),
         )
 
-    def __call__(self, x: Any) -> Gaussian:
+    def __call__(self, x: Any) -> Any:
         """p(y | x)."""
         x = Space(self.matrix, self.given).points(x)
         return named(for_each_value(_given, self._bare(), x), self.noise.columns)
 
-    def joint(self, prior: P) -> P:
+    def joint(self, prior: Model) -> Any:
         """p(x, y), with x first."""
         first, second = self._names(prior), self.noise.columns
-        return named(self._bare()._joint_with(prior), first + second if first and second else None)
+        names = first + second if first and second else None
+        return named(_over_components(_joint, self._bare(), prior)[0], names)
 
-    @nameless()
-    def _joint_with(self, prior: P) -> P:
-        channel, prior = self._with(prior)
-        return prior.reweigh(lambda g: (channel._joint(g), jnp.zeros((), g.mean.dtype)))[0]
-
-    def marginal(self, prior: P) -> P:
+    def marginal(self, prior: Model) -> Any:
         """The evidence p(y) = N(A μ + b, Σ_noise + A Σ Aᵀ)."""
         self._names(prior)
-        return named(self._bare()._marginal_of(prior), self.noise.columns)
+        return named(_over_components(_marginal, self._bare(), prior)[0], self.noise.columns)
 
-    @nameless()
-    def _marginal_of(self, prior: P) -> P:
-        channel, prior = self._with(prior)
-
-        def evidence(g: Gaussian) -> tuple[Gaussian, Array]:
-            scale = Cholesky(linalg.triangularise(channel._root_of_y(g)))
-            return Gaussian(_given(channel, g.mean).mean, scale), jnp.zeros((), g.mean.dtype)
-
-        return prior.reweigh(evidence)[0]
-
-    def posterior(self, prior: P, y: Any) -> P:
+    def posterior(self, prior: Model, y: Any) -> Any:
         """p(x | y). Many rows of `y` give a batch, from one factorisation."""
         return self.update(prior, y)[0]
 
-    def update(self, prior: P, y: Any) -> tuple[P, Float[Array, "..."]]:
+    def update(self, prior: Model, y: Any) -> tuple[Any, Float[Array, "..."]]:
         """The posterior and ln p(y) together, as a filter needs them."""
-        names = self._names(prior)
-        channel, prior = self._bare()._with(prior)
-        y = Space(
-            channel.offset, self.noise.columns, lambda: extent_of(None, self.noise.scale)
-        ).points(y, "y")
+        names, dtype = self._names(prior), inputs.float_dtype(self.matrix, prior.space.like)
+        extent = lambda: (None, self.noise.space.extent()[1])
+        y = Space(self.offset.astype(dtype), self.noise.columns, extent).points(y, "y")
         if inputs.has_missing(y, None):
             raise ValueError("y holds NaN. Drop the rows of the channel that were not observed.")
-        return named(for_each_value(_update, (channel, prior), y), names)
+        return named(for_each_value(_update_with, (self._bare(), prior), y), names)
 
-    def _names(self, prior: Gaussian | Mixture) -> Names:
+    def _names(self, prior: Model) -> Names:
         inputs.require_kind(prior, "prior", Gaussian, Mixture)
+        inputs.require_one(prior.batch_shape)
+        inputs.require_shape(self.matrix, "matrix", (len(self.offset), prior.n_features))
+        if isinstance(prior, Mixture):
+            prior.require_gaussian("Bayes' rule")
         return columns.agreed(prior.columns, self.given)
 
-    def _bare(self) -> Self:
-        return assemble(type(self), vars(self) | {"given": None})
-
-    def _with(self, prior: P) -> tuple[Self, P]:
-        inputs.require_one(prior.mean.shape[:-1])
-        inputs.require_shape(self.matrix, "matrix", (len(self.offset), prior.n_features))
-        return cast((self, prior), inputs.float_dtype(self.matrix, prior.mean))
-
-    def _root_of_y(self, g: Gaussian) -> Array:
-        return jnp.hstack([g.scale.mapped_root(self.matrix), self.noise.scale.root()])
-
-    def _joint(self, g: Gaussian) -> Gaussian:
-        """With L the factor of Σ and N that of the noise, the joint's is [[L, 0], [A L, N]]."""
-        own, noise = g.scale.cholesky(), self.noise.scale.cholesky()
-        factor = jnp.block(
-            [[own, jnp.zeros_like(self.matrix.T)], [linalg.matmul(self.matrix, own), noise]]
-        )
-        return Gaussian(jnp.concatenate([g.mean, _given(self, g.mean).mean]), Cholesky(factor))
+    def _bare(self, **changes: Any) -> Self:
+        return assemble(type(self), vars(self) | {"given": None} | changes)
 
 
-def _given(channel: LinearGaussian, x: Array) -> Gaussian:
-    mean = linalg.matvec(channel.matrix, x) + channel.offset + channel.noise.mean
-    return Gaussian(mean, channel.noise.scale)
+@nameless(0)
+def _over_components(rule: Callable, channel: LinearGaussian, prior: Model, *given: Array) -> Any:
+    """`rule` gives a Gaussian and a log-evidence, for a Gaussian prior and Gaussian noise."""
+    channel, prior = cast((channel, prior), inputs.float_dtype(channel.matrix, prior.space.like))
+    one = lambda g, noise: rule(channel._bare(noise=noise), g, *given)
+    if isinstance(prior, Gaussian) and isinstance(channel.noise, Gaussian):
+        return one(prior, channel.noise)
+    return combine(one, as_mixture(prior), as_mixture(channel.noise))
 
 
-def _update(models: tuple[LinearGaussian, P], y: Array) -> tuple[P, Array]:
-    channel, prior = models
-    m, d = channel.matrix.shape
+def _given(channel: LinearGaussian, x: Array) -> Any:
+    shift, noise = linalg.matvec(channel.matrix, x) + channel.offset, channel.noise
+    if isinstance(noise, Gaussian):
+        return Gaussian(shift + noise.mean, noise.scale)
+    return replace(noise, components=Gaussian(shift[None] + noise.means, noise.components.scale))
 
-    def update(g: Gaussian) -> tuple[Gaussian, Array]:
-        joint = channel._joint(g)  # Refactored with y first, it holds evidence and posterior.
-        scale = Cholesky(joint.scale.marginal(jnp.roll(jnp.arange(d + m), m)).cholesky())
-        gain, rest = scale.regress_on_first(m)
-        evidence = Gaussian(joint.mean[d:], Cholesky(scale.factor[:m, :m]))
-        mean = g.mean + gain((y - evidence.mean)[:, None])[:, 0]
-        return Gaussian(mean, rest), evidence.log_prob(y)
 
-    return prior.reweigh(update)  # pyright: ignore[reportReturnType]
+def _marginal(channel: LinearGaussian, g: Gaussian) -> tuple[Gaussian, Array]:
+    y = _given(channel, g.mean)
+    root = jnp.hstack([g.scale.mapped_root(channel.matrix), y.scale.root()])
+    return Gaussian(y.mean, Cholesky(linalg.triangularise(root))), jnp.zeros((), g.mean.dtype)
+
+
+def _joint(channel: LinearGaussian, g: Gaussian) -> tuple[Gaussian, Array]:
+    """With L the factor of Σ and N that of the noise, the joint's is [[L, 0], [A L, N]]."""
+    own, y, matrix = g.scale.cholesky(), _given(channel, g.mean), channel.matrix
+    factor = jnp.block(
+        [[own, jnp.zeros_like(matrix.T)], [linalg.matmul(matrix, own), y.scale.cholesky()]]
+    )
+    return Gaussian(jnp.append(g.mean, y.mean), Cholesky(factor)), jnp.zeros((), g.mean.dtype)
+
+
+def _update(channel: LinearGaussian, g: Gaussian, y: Array) -> tuple[Gaussian, Array]:
+    """Refactored with y first, the joint holds the evidence and the posterior."""
+    (m, d), (joint, _) = channel.matrix.shape, _joint(channel, g)
+    scale = Cholesky(joint.scale.marginal(jnp.roll(jnp.arange(d + m), m)).cholesky())
+    gain, rest = scale.regress_on_first(m)
+    evidence = Gaussian(joint.mean[d:], Cholesky(scale.factor[:m, :m]))
+    return Gaussian(g.mean + gain((y - evidence.mean)[:, None])[:, 0], rest), evidence.log_prob(y)
+
+
+def _update_with(models: tuple[LinearGaussian, Model], y: Array) -> Any:
+    return _over_components(_update, *models, y)
 
 
 def conditional(gaussian: Gaussian, indices: Any) -> LinearGaussian:

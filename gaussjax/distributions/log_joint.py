@@ -1,7 +1,6 @@
 """ln p(x, z = k) = ln π_k + ln N(x | μ_k, Σ_k): the one log-joint behind every query and pass."""
 
 import math
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from gaussjax.core.numerics import safe_log
 from gaussjax.core.pytree import pytree, take
 from gaussjax.covariance.storage import Cholesky, Independent, Storage
 from gaussjax.covariance.whitening import Whitener
-from gaussjax.data.rows import Floats, Rows
+from gaussjax.data.rows import Rows
 from gaussjax.distributions.observation import Observation, column_by_column, jointly
 
 Labels = Int[Array, " c"] | None
@@ -50,7 +49,8 @@ def given_labels(log_joint: Float[Array, "k c"], labels: Labels) -> Float[Array,
 class Terms:
     """All that the log-joint needs of a model, with each covariance factored once.
 
-    Every leaf has the components on its first axis, so indexing picks some of them.
+    Every leaf has the components on its first axis, so indexing picks some of them. Another
+    family overrides the function of Δ², or adds a term.
     """
 
     offsets: Float[Array, " k"]
@@ -104,26 +104,40 @@ class Terms:
     def _log_joint(self, size: Any, log_det: Array, squared_distance: Array) -> Array:
         return self.offsets[:, None] + log_normal(size, log_det, squared_distance)
 
-    def observer(self, rows: Rows) -> tuple[Callable[[Rows], Observation], Floats]:
-        """The function that observes a chunk of `rows`, and the floats it needs for each row."""
-        means, scale, (k, d) = self.means, self.scale, self.means.shape
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the log-joint is quadratic in x, as the faster kernels need."""
+        return type(self) is Terms
 
-        def exactly(chunk: Rows) -> Observation:
-            x = chunk.x.T
-            if k == 1 and not self._is_fused():  # Transposed last, the rows are read in place.
-                distance = (self.whiten((chunk.x - means).T[None]) ** 2).sum(1)
-            else:
-                distance = self.squared_distance(x)
-            return Observation(d, self.log_det[:, None], distance, x[None])
+    def weigh(self, observed: Observation, shares: Float[Array, "k c"]) -> tuple[Array, Any]:
+        """What each row weighs in each mean and scatter, and any `Statistics.tallies`."""
+        return shares, None
 
-        independent = isinstance(scale, Independent)
-        if rows.complete:  # An accelerator stores no residual unless a product must read it.
-            on_cpu = 3 * k + d * (1 if self._is_fused() else 3 * self._group())
-            return exactly, (on_cpu, 2 * k + d if self._is_fused() else 3 * k * d)
-        if independent and (rows.noise is None or rows.noise.ndim == 2):
-            return lambda chunk: column_by_column(means, scale.variances, chunk), 4 * k * d
-        covariances = scale.dense()
-        return lambda chunk: jointly(means, covariances, chunk), 3 * k * d * d
+    def observe(self, chunk: Rows) -> Observation:
+        if self._is_by_column(chunk):
+            return column_by_column(self.means, self.scale.variances, chunk)
+        if not chunk.complete:
+            return jointly(self.means, self.scale.dense(), chunk)
+        x, (k, d) = chunk.x.T, self.means.shape
+        if k == 1 and not self._is_fused():  # Transposed last, the rows are read in place.
+            distance = (self.whiten((chunk.x - self.means).T[None]) ** 2).sum(1)
+        else:
+            distance = self.squared_distance(x)
+        return Observation(d, self.log_det[:, None], distance, x[None])
+
+    def _is_by_column(self, rows: Rows) -> bool:
+        apart = rows.noise is None or rows.noise.ndim == 2
+        return not rows.complete and isinstance(self.scale, Independent) and apart
+
+    def floats(self, rows: Rows) -> tuple[int, int]:
+        """What `observe` needs for each of these rows, on a CPU and on an accelerator."""
+        k, d = self.means.shape
+        if not rows.complete:
+            each = k * d * (4 if self._is_by_column(rows) else 3 * d)
+            return each, each
+        if self._is_fused():  # No residual is stored unless a product must read it.
+            return 3 * k + d, 2 * k + d
+        return 3 * k + 3 * d * self._group(), 3 * k * d
 
 
 def work_per_row(dense: bool, rank: int, rows: Rows) -> float:

@@ -9,28 +9,39 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtr
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from gaussjax.core import linalg
 from gaussjax.core.arrays import Array, namespace
-from gaussjax.core.batching import for_each_value
 from gaussjax.core.display import brief, is_printable
-from gaussjax.core.naming import Names, named
+from gaussjax.core.naming import Names, named, nameless
 from gaussjax.core.numerics import normalise, safe_log
-from gaussjax.core.pytree import all_finite, cast, pytree, static, take
+from gaussjax.core.pytree import all_finite, cast, is_concrete, pytree, static, take
 from gaussjax.covariance import structures
 from gaussjax.covariance.storage import Cholesky, Diagonal, Factors, Indices, Scalar, Storage
 from gaussjax.covariance.structures import Structure
 from gaussjax.covariance.structures.base import for_all
 from gaussjax.data import columns, inputs
-from gaussjax.data.inputs import require_one, to_device
+from gaussjax.data.inputs import to_device
 from gaussjax.data.reading import read_points
+from gaussjax.data.rows import Rows
 from gaussjax.data.space import Space, extent_of, require_room
 from gaussjax.data.statistics import Statistics
-from gaussjax.distributions import conditioning, padding, queries, sampling
+from gaussjax.distributions import (
+    conditioning,
+    modes,
+    padding,
+    quantiles,
+    queries,
+    reduction,
+    sampling,
+)
+from gaussjax.distributions.batches import keys_for, over_members
 from gaussjax.distributions.conditioning import given_block
 from gaussjax.distributions.gaussian import POSITIVE, Gaussian
 from gaussjax.distributions.log_joint import Terms
+from gaussjax.distributions.sampling import Estimate
 
 # How far from 1 rounding may leave the sum of the weights.
 _SUM_SLACK = 1e-3
@@ -43,6 +54,7 @@ class Mixture:
     The queries `log_prob`, `log_joint`, `responsibilities` and `predict` take rows with any leading
     axes, in chunks, and share three keywords. `missing=True` integrates NaN out, as is done unasked
     when `x` is concrete. `noise=` gives the rows' measurement noise. `chunk_size=` sets the chunk.
+    A batch of mixtures pairs its own leading axes with those of the rows.
 
     Attributes:
         weights: π, (K,). Every use normalises them, so training this leaf keeps a density.
@@ -128,10 +140,12 @@ class Mixture:
         """A valid mixture from any `n_unconstrained(...)` numbers, such as a network's output.
 
         They are K logits, K · D means and then the covariances, for which zeros give the identity.
+        Leading axes give a batch.
         """
         structure, k, d = structures.resolve(covariance), n_components, n_features
         vector = inputs.numeric(vector, "vector")
-        inputs.require_shape(vector, "vector", (n_unconstrained(k, d, structure),))
+        size = n_unconstrained(k, d, structure)
+        inputs.require_shape(vector, "vector", (*vector.shape[:-1], size))
         return _from_unconstrained(to_device(vector, inputs.float_dtype(vector)), k, d, structure)
 
     @property
@@ -143,6 +157,11 @@ class Mixture:
     def n_features(self) -> int:
         """D."""
         return self.components.n_features
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of a batch."""
+        return self.weights.shape[:-1]
 
     @property
     def n_parameters(self) -> int:
@@ -163,6 +182,11 @@ class Mixture:
         return weights / weights.sum(-1, keepdims=True)
 
     @property
+    def probabilities(self) -> Float[Array, "... _"]:
+        """`shares`, and last that of a background if there is one."""
+        return self.shares
+
+    @property
     def means(self) -> Float[Array, "... k d"]:
         """μ_k."""
         return self.components.mean
@@ -180,8 +204,12 @@ class Mixture:
     @property
     def covariance(self) -> Float[Array, "... d d"]:
         """Cov[x] = Σ_k π_k (Σ_k + (μ_k − E[x])(μ_k − E[x])ᵀ)."""
-        between = linalg.gram((self.means - self.mean[..., None, :])[..., None])
-        return (self.shares[..., None, None] * (self.covariances + between)).sum(-3)
+        (means, within), weights = self._moments(), self.probabilities[..., None, None]
+        between = linalg.gram((means - self.mean[..., None, :])[..., None])
+        return (weights * jnp.where(weights > 0, within + between, 0)).sum(-3)
+
+    def _moments(self) -> tuple[Array, Array]:
+        return self.means, self.covariances
 
     def is_valid(self) -> Array:
         """Whether all is finite, the weights are probabilities and every covariance is definite."""
@@ -190,11 +218,36 @@ class Mixture:
 
     def component(self, index: int) -> Gaussian:
         """One of the K Gaussians."""
-        require_one(self.weights.shape[:-1])
-        index = inputs.split_indices(
-            inputs.count(index, "index", -self.n_components), self.n_components
-        )[0].item()
-        return named(take(self.components, index), self.columns)
+        index = inputs.count(index, "index", -self.n_components)
+        place = (
+            *[slice(None)] * len(self.batch_shape),
+            inputs.split_indices(index, self.n_components)[0][0],
+        )
+        return named(take(self.components, place), self.columns)
+
+    def gaussians(self) -> "Mixture":
+        """The Gaussian mixture with these weights, means and scale matrices."""
+        return Mixture(self.weights, self.components, self.structure, self.columns)
+
+    def require_gaussian(self, what: str) -> None:
+        if type(self) is not Mixture:
+            raise TypeError(
+                f"{what} is for Gaussian mixtures, and this is a {type(self).__name__}. "
+                "Pass its .gaussians(), which leaves out the tails or the background."
+            )
+
+    def map_components(self, function: Callable[[Array], Array]) -> Self:
+        """Applies `function` to each array that has an entry for every component."""
+        return jax.tree.map(function, self)
+
+    def nudged(self, gaussians: "Mixture", steps: Float[Array, " _"]) -> Self:
+        """This kind of mixture around other Gaussians, with its `extras` moved by free steps."""
+        return replace(self, **vars(gaussians))
+
+    @property
+    def extras(self) -> dict[str, Array]:
+        """The parameters that another family adds, by name."""
+        return {}
 
     def log_joint(self, x: Any, **options: Any) -> Float[Array, "... k"]:
         """ln p(x, z = k) = ln π_k + ln N(x | μ_k, Σ_k)."""
@@ -218,6 +271,21 @@ class Mixture:
         """`x` with each NaN replaced by its mean given its row. With `noise=`, denoised too."""
         return self._query(queries.impute, x, missing=True, noise=noise, chunk_size=chunk_size)
 
+    def posterior(self, x: Any, *, noise: Any) -> "Mixture":
+        """The law of a row's true value, given the row and its noise. Many rows give a batch.
+
+        Its `mean` is what `impute` gives, and its `covariance` says how sure that is.
+        """
+        self.require_gaussian("posterior")
+        inputs.require_one(self.batch_shape)
+        rows, shape = read_points(x, self.space, True, noise, None)
+        message = "noise must be positive. For values that are exact, use condition or impute."
+        if rows.noise is None:
+            raise TypeError(message)
+        variances = rows.noise if rows.noise.ndim == 2 else linalg.diagonal(rows.noise)
+        inputs.require((variances > 0) | (rows.x != rows.x), np.asarray, message)
+        return named(_posterior(self, rows, shape), self.columns)
+
     def _query(
         self,
         report: queries.Report,
@@ -226,7 +294,6 @@ class Mixture:
         noise: Any = None,
         chunk_size: int | None = None,
     ) -> Array:
-        require_one(self.weights.shape[:-1])
         return queries.answer(
             report, named(self, None), *read_points(x, self.space, missing, noise, chunk_size)
         )
@@ -238,15 +305,23 @@ class Mixture:
     def padded(self, count: int) -> Self:
         """The same density with this many components, of which the new ones weigh nothing."""
         weights = padding.with_zeros(self.weights, count)
-        return replace(padding.repeat_last(self, count), weights=weights)
+        return replace(
+            self.map_components(lambda a: padding.repeat_last(a, count)), weights=weights
+        )
 
     def sample_with_labels(
         self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()
     ) -> tuple[Float[Array, "... d"], Int[Array, "..."]]:
         """Draws a component by its weight, then a row from it. Returns both."""
-        require_one(self.weights.shape[:-1])
-        inputs.require_key(key)
-        return sampling.draw(key, self.shares, self.components, inputs.sample_shape(shape))
+        draw = lambda m, key: _draw(m, key, inputs.sample_shape(shape))
+        return over_members(draw, self, keys_for(self, key))
+
+    def _draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> tuple[Array, Int[Array, "..."]]:
+        return sampling.draw(key, self.shares, self.components, shape)
+
+    def strata(self, key: PRNGKeyArray, n: int) -> Float[Array, "_ n d"]:
+        """`n` draws for each of the `probabilities`."""
+        return self.components.sample(key, n)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "... d"]:
         """Draws rows, whose gradients are unbiased for the weights too.
@@ -262,10 +337,52 @@ class Mixture:
 
         The value and its gradient are unbiased, and the weights add no noise to either.
         """
-        inputs.require_key(key)
-        average = lambda key, g: jax.vmap(function)(g.sample(key, n_samples)).mean(0)
-        each = jax.vmap(average)(jax.random.split(key, self.n_components), self.components)
-        return linalg.einsum("k,k...->...", self.shares, each)
+
+        def of_member(m: Mixture, key: PRNGKeyArray) -> Array:
+            each = jax.vmap(jax.vmap(function))(m.strata(key, n_samples)).mean(1)
+            return linalg.einsum("k,k...->...", m.probabilities, each)
+
+        return over_members(of_member, self, keys_for(self, key))
+
+    def entropy(self, key: PRNGKeyArray, n_samples: int = sampling.N_SAMPLES) -> Estimate:
+        """−E[ln p(x)] in nats, which has no closed form, from about `n_samples` draws."""
+        estimate = lambda m, key: _entropy(m, key, inputs.count(n_samples, "n_samples"))
+        return over_members(estimate, self, keys_for(self, key))
+
+    def cdf(self, x: Any, *, upper: bool = False) -> Float[Array, "..."]:
+        """P(X ≤ x) for a model of one column. If `upper`, P(X > x), to its own digits."""
+        return quantiles.cdf(self, x, upper)
+
+    def quantile(self, p: Any, *, upper: bool = False) -> Float[Array, "..."]:
+        """The inverse of `cdf`.
+
+        For a batch, an array `p` is paired with the members. A list is asked of every member, and
+        its axis comes first: `low, high = batch.quantile([0.05, 0.95])`.
+        """
+        return quantiles.quantile(self, p, upper)
+
+    def tail(self, x: Array, side: Array) -> Array:
+        """Σ_k π_k P_k(side · X > side · x), for one column."""
+        deviations, shares = self.components.variance[:, 0] ** 0.5, self.shares
+
+        def add(total: Array, k: Array) -> tuple[Array, None]:
+            z = side * (x - self.means[k, 0]) / deviations[k]
+            return total + shares[k] * self._standard_tail(z, k), None
+
+        return jax.lax.scan(add, jnp.zeros_like(x), jnp.arange(self.n_components))[0]
+
+    def _standard_tail(self, z: Array, k: Int[Array, ""]) -> Array:
+        return ndtr(-z)
+
+    def modes(self) -> Float[Array, "... m d"]:
+        """The local maxima of the density, highest first. Traced or in a batch, NaN pads them.
+
+        They are climbed to from the means, and from between each and its three nearest.
+        """
+        found = over_members(_modes, self)
+        if self.batch_shape or not is_concrete(found):
+            return found
+        return found[: np.isfinite(found).all(1).sum()]
 
     def density_threshold(
         self, key: PRNGKeyArray, mass: Any, n_samples: int = 65536
@@ -275,7 +392,7 @@ class Mixture:
         message = "mass must lie strictly between 0 and 1. For 99%, pass 0.99."
         inputs.require(mass, lambda p: (p > 0) & (p < 1), message)
         levels = self.log_prob(self.sample(key, n_samples))
-        return jnp.quantile(levels, to_device(1 - mass, levels.dtype))
+        return jnp.quantile(levels, to_device(1 - mass, levels.dtype), axis=-1)
 
     def reweigh(
         self, update: Callable[[Gaussian], tuple[Gaussian, Array]]
@@ -284,46 +401,96 @@ class Mixture:
 
         `update` returns a Gaussian and a log-evidence. So does this, for the mixture.
         """
+        self.require_gaussian("Bayes' rule")
         components, log_evidence = jax.vmap(update)(self.components)
         weights, total = normalise(safe_log(self.shares) + log_evidence)
         return _loosest(weights, components.mean, components.scale), total
 
-    def marginal(self, indices: Any) -> "Mixture":
-        """The mixture over these coordinates, in this order."""
-        components = named(self.components, self.columns).marginal(indices)
-        return named(_loosest(self.weights, components.mean, components.scale), components.columns)
+    def affine(self, matrix: Any, offset: Any = None) -> Self:
+        """The law of A x + b. The rows of A must be independent."""
+        components = named(self.components, self.columns).affine(matrix, offset)
+        return replace(self, **vars(_loosest(self.weights, components.mean, components.scale)))
 
-    def condition(self, indices: Any, values: Any) -> "Mixture":
+    def reduce(self, n_components: int) -> "Mixture":
+        """This many full components with the same mean and covariance in all, by merging pairs.
+
+        If there are fewer, the rest have no weight.
+        """
+        self.require_gaussian("reduce")
+        merge = lambda m: _reduce(m, inputs.count(n_components, "n_components"))
+        return named(over_members(merge, self), self.columns)
+
+    def marginal(self, indices: Any) -> Self:
+        """The mixture over these coordinates, in this order."""
+        kept, _ = conditioning.kept_block(indices, self.space)
+        return named(_marginal(self, kept), columns.subset(self.columns, kept))
+
+    def _marginal(self, kept: Indices) -> Self:
+        scale = self.components.scale.marginal(kept)
+        return replace(self, **vars(_loosest(self.weights, self.means[..., kept], scale)))
+
+    def condition(self, indices: Any, values: Any) -> Self:
         """The mixture over the other coordinates, given these. Many rows give a batch."""
-        require_one(self.weights.shape[:-1])
-        block = given_block(indices, values, self.space)
-        return named(
-            for_each_value(_condition, self, *block), columns.subset(self.columns, block[0])
-        )
+        return conditioning.on_each(type(self)._given, self, indices, values)
+
+    def _given(self, kept: Indices, given: Indices, values: Array) -> Any:
+        def update(g: Gaussian) -> tuple[Gaussian, Array]:
+            rest = Gaussian(*conditioning.on_block(g.mean, g.scale, kept, given, values))
+            if len(given) == 0:
+                return rest, jnp.zeros((), values.dtype)
+            return rest, Gaussian(g.mean[given], g.scale.marginal(given)).log_prob(values)
+
+        return self.reweigh(update)[0]
 
     def regress(
         self, indices: Any, values: Any
     ) -> tuple[Float[Array, "... a"], Float[Array, "... a a"]]:
         """The mean and covariance of the other coordinates given these, for any number of rows."""
-        require_one(self.weights.shape[:-1])
+        if self.batch_shape or type(self) is not Mixture:
+            given = self.condition(indices, values)
+            return given.mean, given.covariance
         parameters = (self.shares, self.means, self.components.scale)
         return conditioning.regress(parameters, *given_block(indices, values, self.space))
 
     def __repr__(self) -> str:
-        if not is_printable(self) or self.weights.ndim != 1:
-            return f"Mixture(weights={self.weights!r}, components={self.components!r})"
+        name = type(self).__name__
+        if not is_printable(self):
+            return f"{name}(weights={self.weights!r}, components={self.components!r})"
         kind, k = structures.label(self.structure), self.n_components
-        weights, means, deviations = jax.device_get(
-            (self.weights, self.means, self.components.variance**0.5)
+        lines = [f"{name} of {k} components in {self.n_features} dimensions, {kind} covariance"]
+        if self.batch_shape:
+            return f"Batch of shape {self.batch_shape}, each a {lines[0]}"
+        weights, means, variances = jax.device_get(
+            (self.weights, self.means, self.components.variance)
         )
-        lines = [f"Mixture of {k} components in {self.n_features} dimensions, {kind} covariance"]
+        spread = "scale" if "degrees of freedom" in self.extras else "deviation"
         lines += [f"  columns {brief(self.columns)}"] if self.columns else []
         lines += [
             f"  {i}: weight {weights[i]:.3f}, mean {brief(means[i])}, "
-            f"deviation {brief(deviations[i])}"
+            f"{spread} {brief(variances[i] ** 0.5)}"
             for i in range(min(k, 8))
         ]
-        return "\n".join(lines + [f"  ... and {k - 8} more"] * (k > 8))
+        lines += [f"  ... and {k - 8} more"] * (k > 8)
+        return "\n".join(lines + [f"  {a} {brief(np.ravel(b))}" for a, b in self.extras.items()])
+
+
+def as_mixture(model: Gaussian | Mixture) -> Mixture:
+    """A Gaussian as a mixture of one."""
+    inputs.require_kind(model, "The model", Mixture, Gaussian)
+    if isinstance(model, Mixture):
+        return model
+    one = take(named(model, None), None)
+    return named(_loosest(jnp.ones(1, one.mean.dtype), one.mean, one.scale), model.columns)
+
+
+def combine(
+    update: Callable[[Gaussian, Gaussian], tuple[Gaussian, Array]], p: Mixture, q: Mixture
+) -> tuple[Mixture, Float[Array, ""]]:
+    """`Mixture.reweigh` for every pair of components, with those of `q` running fastest."""
+    each = jax.vmap(jax.vmap(update, (None, 0)), (0, None))(p.components, q.components)
+    pairs, log_evidence = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), each)
+    weights, total = normalise(safe_log(jnp.outer(p.shares, q.shares).ravel()) + log_evidence)
+    return _loosest(weights, pairs.mean, pairs.scale), total
 
 
 def n_unconstrained(
@@ -387,6 +554,8 @@ def _declare(mixture: Mixture, structure: Structure) -> Mixture:
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _from_unconstrained(vector: Array, k: int, d: int, structure: Structure) -> Mixture:
+    if vector.ndim > 1:
+        return jax.vmap(lambda one: _from_unconstrained(one, k, d, structure))(vector)
     shapes = {"logits": (k,), "means": (k, d)} | structure.raw_shapes(k, d)
     pieces = jnp.split(vector, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
     raw = {name: piece.reshape(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
@@ -394,11 +563,42 @@ def _from_unconstrained(vector: Array, k: int, d: int, structure: Structure) -> 
     return Mixture(jax.nn.softmax(raw["logits"]), components, structure)
 
 
-def _condition(mixture: Mixture, kept: Indices, given: Indices, values: Array) -> Mixture:
-    def update(g: Gaussian) -> tuple[Gaussian, Array]:
-        rest = Gaussian(*conditioning.on_block(g.mean, g.scale, kept, given, values))
-        if len(given) == 0:
-            return rest, jnp.zeros((), values.dtype)
-        return rest, Gaussian(g.mean[given], g.scale.marginal(given)).log_prob(values)
+@nameless(2)
+def _draw(mixture: Mixture, key: PRNGKeyArray, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    return mixture._draw(key, shape)
 
-    return mixture.reweigh(update)[0]
+
+@nameless()
+def _marginal(mixture: Mixture, kept: Indices) -> Any:
+    return mixture._marginal(kept)
+
+
+@nameless(2)
+def _entropy(mixture: Mixture, key: PRNGKeyArray, n_samples: int) -> Estimate:
+    return Estimate.of(lambda x: -mixture.log_prob(x), mixture, key, n_samples)
+
+
+@nameless()
+def _modes(mixture: Mixture) -> Array:
+    flat = mixture.probabilities.shape != mixture.weights.shape  # A background moves no mode.
+    return modes.find((mixture.gaussians() if flat else mixture).terms())
+
+
+@nameless(1)
+def _reduce(mixture: Mixture, count: int) -> Mixture:
+    parts = reduction.Parts(mixture.shares, mixture.means, mixture.covariances)
+    weights, means, covariances = reduction.reduce(parts, count)
+    return _loosest(weights, means, Cholesky(linalg.cholesky(covariances)))
+
+
+@nameless(2)
+def _posterior(mixture: Mixture, rows: Rows, shape: tuple[int, ...]) -> Mixture:
+    def of_row(x: Array, noise: Array) -> Mixture:
+        def update(g: Gaussian) -> tuple[Gaussian, Array]:
+            mean, scale, log_evidence = conditioning.on_noisy(g.mean, g.scale, x, noise)
+            return Gaussian(mean, scale), log_evidence
+
+        return cast(mixture, x.dtype).reweigh(update)[0]
+
+    found = jax.vmap(of_row)(rows.x, rows.noise)
+    return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), found)

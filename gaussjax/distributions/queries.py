@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gaussjax.core import control
+from gaussjax.core import control, machine
 from gaussjax.core.arrays import Array, to_host
 from gaussjax.core.numerics import largest, normalise
 from gaussjax.core.pytree import cast
 from gaussjax.covariance.storage import Cholesky
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, map_rows
+from gaussjax.distributions.batches import pair
 from gaussjax.distributions.log_joint import Terms, farthest, work_per_row
 from gaussjax.distributions.observation import Observation
 from gaussjax.distributions.padding import padded_count
@@ -58,6 +59,9 @@ def impute(log_joint: Array, observed: Observation) -> Array:
 
 def answer(report: Report, model: Any, rows: Rows, shape: tuple[int, ...]) -> Array:
     """`report` for every row, with the leading axes that the rows came with."""
+    if batch := model.batch_shape:
+        paired = rows.map(lambda a: pair(batch, a.reshape(shape + a.shape[1:]), a.ndim - 1))
+        return _of_batch(report, replace(paired, mesh=None, axes=()), model)
     k, d = math.prod(model.components.mean.shape[:-1]), rows.x.shape[1]
     scale = model.components.scale
     by_component = report in (log_joint, responsibilities)
@@ -69,7 +73,7 @@ def answer(report: Report, model: Any, rows: Rows, shape: tuple[int, ...]) -> Ar
     if isinstance(data, Rows):
         count = padded_count(k, len(rows) * work) if k > 1 else k
         found = to_host(_of_model(report, data, model.padded(count)))[: len(rows)]
-        found = np.array(found[:, :k] if by_component else found)
+        found = np.delete(found, np.s_[k:count], 1) if by_component else np.array(found)
     else:
         terms = terms_of(model)
         found = blocks.joined(blocks.each(lambda block: of_block(report, block, terms), data), data)
@@ -82,13 +86,11 @@ def terms_of(model: Any) -> Terms:
 
 
 def _of_rows(report: Report, rows: Rows, terms: Terms) -> Array:
-    (observe, floats), box = terms.observer(rows), terms.reach()
-
-    def of_chunk(chunk: Rows) -> Array:
-        observed = observe(replace(chunk, x=jnp.clip(chunk.x, *box)))
+    def of_chunk(chunk: Rows, terms: Terms, box: tuple[Array, Array]) -> Array:
+        observed = terms.observe(replace(chunk, x=jnp.clip(chunk.x, *box)))
         return report(terms.log_joint(observed, chunk.labels), observed)
 
-    return map_rows(of_chunk, rows, floats)
+    return map_rows(of_chunk, rows, terms.floats(rows), given=(terms, terms.reach()))
 
 
 of_block = control.piece(0, fetch=False, hot=True)(_of_rows)
@@ -103,3 +105,16 @@ def _of_model(report: Report, rows: Rows, model: Any) -> Array:
 def _as_shaped(report: Report, rows: Rows, model: Any, shape: tuple[int, ...]) -> Array:
     found = _of_rows(report, rows, cast(model, rows.x.dtype).terms())
     return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), found)
+
+
+@control.piece(0, fetch=False, hot=True)
+def _of_batch(report: Report, rows: Rows, model: Any) -> Array:
+    batch, shape = model.batch_shape, rows.x.shape[:-1]
+    size, n = math.prod(batch), math.prod(shape[len(batch) :])
+    model = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), model)
+    rows = rows.map(lambda a: a.reshape(size, n, *a.shape[len(shape) :]))
+    floats = (n + rows.x.shape[-1]) * math.prod(model.components.mean.shape[1:])
+    of_member = lambda own: _of_rows(report, own[0], cast(own[1], rows.x.dtype).terms())
+    few = max(machine.BATCH_FLOATS // floats, 1)
+    found = jax.lax.map(of_member, (rows, model), batch_size=few)
+    return found.reshape(shape + found.shape[2:])

@@ -1,8 +1,9 @@
 """Samples of a mixture whose gradients reach every parameter, the weights included."""
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +15,50 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from gaussjax.core import linalg
 from gaussjax.core.arrays import Array
 from gaussjax.core.naming import nameless
-from gaussjax.core.numerics import normalise, safe_divide, safe_log
+from gaussjax.core.numerics import normalise, safe_divide, safe_log, safe_sqrt
 from gaussjax.core.pytree import take
 from gaussjax.data.rows import Rows, map_rows
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.log_joint import log_normal
 
+# The draws behind an estimate, unless others are asked for.
+N_SAMPLES = 16_384
+
+
+class Estimate(NamedTuple):
+    """A Monte Carlo estimate, and its standard error. `float` of it is the value."""
+
+    value: Float[Array, "..."]
+    error: Float[Array, "..."]
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    @staticmethod
+    def of(function: Callable[[Array], Array], mixture: Any, key: Array, n: int) -> "Estimate":
+        """E[function(x)], from as many draws of each component, so the weights add no noise."""
+        weights = mixture.probabilities
+        values = function(mixture.strata(key, max(n // len(weights), 16)))
+        variance = (weights**2 * values.var(1, ddof=1)).sum() / values.shape[1]
+        return Estimate((weights * values.mean(1)).sum(), safe_sqrt(variance))
+
 
 @nameless(3)
 def draw(
-    key: PRNGKeyArray, weights: Float[Array, " k"], components: Gaussian, shape: tuple[int, ...]
+    key: PRNGKeyArray,
+    weights: Float[Array, " k"],
+    components: Gaussian,
+    shape: tuple[int, ...],
+    widening: Float[Array, "n k"] | None = None,
 ) -> tuple[Float[Array, "... d"], Int[Array, "..."]]:
-    """Rows and their components."""
+    """Rows and their components. `widening` multiplies each component's deviations, row by row."""
     n, (k, d) = math.prod(shape), components.mean.shape
     label_key, normal_key = jax.random.split(key)
     labels = jax.random.choice(label_key, k, (n,), p=lax.stop_gradient(weights))
     normals = jax.random.normal(normal_key, (n, components.scale.n_normals), weights.dtype)
+
+    if widening is not None:
+        normals *= jnp.take_along_axis(widening, labels[:, None], 1)
 
     def one(label: Any, z: Array) -> Array:
         g = take(components, label)
@@ -39,35 +68,40 @@ def draw(
     x = map_rows(
         lambda c: jax.vmap(one)(c.labels, c.x), Rows(normals, labels=labels), floats_per_row
     )
-    x = x + _drift(weights, *lax.stop_gradient((components, x)))
+    x = x + _drift(weights, *lax.stop_gradient((components, x, widening)))
     return x.reshape(*shape, d), labels.reshape(shape)
 
 
 @jax.custom_jvp
-def _drift(weights: Array, components: Gaussian, x: Array) -> Array:
+def _drift(weights: Array, components: Gaussian, x: Array, widening: Array | None) -> Array:
     """Zero, with the derivative that moves the samples `x` as the weights change."""
     return jnp.zeros_like(x)
 
 
 @partial(_drift.defjvp, symbolic_zeros=True)
 def _drift_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    weights, components, x = primals
+    weights, components, x, widening = primals
     zeros = jnp.zeros_like(x)
     if isinstance(tangents[0], SymbolicZero):
         return zeros, zeros
     factor = components.scale.cholesky()
     velocity = partial(_velocity, weights, components.mean, linalg.invert_lower(factor))
     relative = safe_divide(tangents[0], weights)
-    move = lambda chunk: linalg.einsum("cdk,k->cd", jax.vmap(velocity)(chunk.x), relative)
-    return zeros, map_rows(move, Rows(x), factor.size)
+    move = lambda chunk: linalg.einsum(
+        "cdk,k->cd", jax.vmap(velocity)(chunk.x, chunk.noise), relative
+    )
+    return zeros, map_rows(move, Rows(x, noise=widening), factor.size)
 
 
-def _velocity(weights: Array, means: Array, whitening: Array, x: Array) -> Float[Array, "d k"]:
+def _velocity(
+    weights: Array, means: Array, whitening: Array, x: Array, widening: Array | None
+) -> Float[Array, "d k"]:
     """∂x/∂ ln π, holding still each coordinate's conditional quantile F_j(x_j | x_<j).
 
     Those quantiles are uniform whatever the weights, so this gradient is unbiased. F_j depends on
     x_≤j alone, so the implicit function theorem needs only a triangular solve.
     """
+    whitening = whitening if widening is None else whitening / widening[:, None, None]
 
     def posterior(log_weights: Array, x: Array) -> tuple[Array, Array]:
         z = linalg.matvec(whitening, x[None] - means)

@@ -9,11 +9,10 @@ from jaxtyping import Float
 from gaussjax.core.arrays import Array
 from gaussjax.core.naming import Names, named, nameless
 from gaussjax.core.pytree import leading, pytree, static, take
-from gaussjax.covariance import structures
 from gaussjax.covariance.structures.base import Raw, Structure
 from gaussjax.data import inputs
 from gaussjax.distributions.gaussian import Gaussian
-from gaussjax.distributions.mixture import Mixture
+from gaussjax.distributions.mixture import Mixture, as_mixture
 
 Model = TypeVar("Model", Gaussian, Mixture)
 
@@ -35,19 +34,6 @@ class Unconstrained:
     columns: Names = static(default=None)
 
 
-def as_mixture(model: Gaussian | Mixture) -> Mixture:
-    """A Gaussian as a mixture of one."""
-    inputs.require_kind(model, "The model", Mixture, Gaussian)
-    if isinstance(model, Mixture):
-        return model
-    return Mixture(
-        jnp.ones(1, model.mean.dtype),
-        take(named(model, None), None),
-        structures.loosest(model.scale),
-        model.columns,
-    )
-
-
 def _logits(weights: Array) -> Array:
     """Finite even at a zero weight, which comes back as the smallest that the dtype allows."""
     return jnp.log(jnp.maximum(weights, 1e4 * jnp.finfo(weights.dtype).tiny))
@@ -55,7 +41,8 @@ def _logits(weights: Array) -> Array:
 
 def unconstrain(model: Gaussian | Mixture) -> Unconstrained:
     """The free values of a model. The structure is kept: a tied covariance is stored once."""
-    return named(_unconstrain(as_mixture(model), isinstance(model, Mixture)), model.columns)
+    (mixture := as_mixture(model)).require_gaussian("unconstrain")
+    return named(_unconstrain(mixture, isinstance(model, Mixture)), model.columns)
 
 
 @nameless(1)

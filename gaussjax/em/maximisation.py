@@ -26,6 +26,7 @@ def maximise(
     floor: Floor | None = None,
     used: Bool[Array, " k"] | None = None,
     whitening: linalg.Square | None = None,
+    rows: Float[Array, " k"] | None = None,
 ) -> tuple[Mixture, Float[Array, " k"]]:
     """The mixture that maximises Q, and how far the floor raised each of its components.
 
@@ -36,8 +37,12 @@ def maximise(
         floor: The least that a covariance may be.
         used: Where K is padded, the components that are real.
         whitening: That of `previous`, if the scatter is of the rows that it whitened.
+        rows: N_k, if it is not the count behind the means.
     """
-    mass, rows, statistics = _with_request(statistics, request)
+    mass, rows, statistics = _with_request(
+        statistics, request, statistics.count if rows is None else rows
+    )
+    assert rows is not None
     if used is not None:
         mass, rows = jnp.where(used, mass, 0), jnp.where(used, rows, 0)
     shares = safe_divide(rows, rows.sum())
@@ -63,12 +68,14 @@ def maximise(
     return request.hold(mixture), jnp.where(kept, 0, raised)
 
 
-def _with_request(statistics: Statistics, request: Request) -> tuple[Array, Array, Statistics]:
+def _with_request(
+    statistics: Statistics, request: Request, rows: Array
+) -> tuple[Array, Array, Statistics]:
     """The counts behind the weights and behind the covariances, and their statistics.
 
     A prior acts as extra rows, and the scatter about a frozen mean includes its distance.
     """
-    mass = rows = statistics.count
+    mass = rows
     if request.prior is not None:
         mass = mass + request.prior.concentration - 1
     if (prior := request.component_prior) is not None:

@@ -17,7 +17,7 @@ from gaussjax.data.statistics import Statistics, summarise
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.mixture import Mixture
 from gaussjax.em import run
-from gaussjax.em.families.base import Setup
+from gaussjax.em.families.base import Family, Setup
 from gaussjax.em.maximisation import maximise
 from gaussjax.em.options import Options
 from gaussjax.em.problem import Problem, read
@@ -50,6 +50,8 @@ def mle(
     problem, *_ = call = read(
         x, 1, Options(covariance=covariance, sample_weight=sample_weight, **options)
     )
+    if type(problem.request.family) is not Family:
+        raise ValueError("mle is for one Gaussian. For another family, use fit(key, x, 1, ...).")
     if unbiased:
         message = (
             "The unbiased covariance needs a total weight above 1. Weigh rows by their counts."

@@ -13,6 +13,7 @@ from gaussjax.covariance.structures import Structure
 from gaussjax.data import inputs
 from gaussjax.distributions.conjugate import MixturePrior
 from gaussjax.distributions.mixture import Mixture
+from gaussjax.em.families.choice import read_family
 from gaussjax.em.request import Frozen, Request
 
 ROW_OPTIONS = ("sample_weight", "noise", "labels", "missing", "chunk_size", "mesh")
@@ -28,6 +29,9 @@ class Options(TypedDict, total=False):
     Attributes:
         covariance: "full", "tied", "diag", "spherical", one of mclust's three-letter names, or
             `LowRank(rank)`. The default is the start's own structure, or else "full".
+        family: "gaussian", or "student" for heavy tails. The default is the start's own.
+        degrees_of_freedom: For "student": "each", "shared", or the values at which to fix them.
+        background: True for a uniform background over the rows' box, or its corners, (low, high).
         sample_weight: (N,). A weight of 2 is two rows. A row of weight 0 may hold anything.
         noise: Known measurement noise: variances, (N, D) or (D,), or covariances, (N, D, D).
         labels: (N,) known components, with −1 for unknown.
@@ -42,6 +46,9 @@ class Options(TypedDict, total=False):
     """
 
     covariance: str | Structure | None
+    family: Any
+    degrees_of_freedom: Any
+    background: Any
     sample_weight: Any
     noise: Any
     labels: Any
@@ -76,7 +83,8 @@ def read_request(k: int, d: int, dtype: Any, start: Mixture | None, options: Opt
         inputs.require_shape(ridge, "ridge", ())
         inputs.require(ridge, lambda r: r >= 0, "ridge is negative. Use 0 or more.")
         ridge = inputs.converted(ridge, dtype)
-    return Request(structure, prior, _read_frozen(options.get("frozen"), start, structure), ridge)
+    frozen = _read_frozen(options.get("frozen"), start and start.gaussians(), structure)
+    return Request(structure, read_family(k, d, dtype, start, options), prior, frozen, ridge)
 
 
 def _require_memory(k: int, d: int, dtype: Any) -> None:

@@ -34,6 +34,10 @@ class Problem:
     request: Request
     census: Census
 
+    @staticmethod
+    def of(data: blocks.Data, request: Request, census: Census) -> "Problem":
+        return Problem(data, replace(request, family=request.family.knowing(census)), census)
+
     @property
     def rows(self) -> Rows:
         """The rows, or if they are in blocks, one of those."""
@@ -46,9 +50,9 @@ class Problem:
             del found[Status.EMPTY_COLUMN], found[Status.TOO_FEW_ROWS]
         return found
 
-    def status(self, k: int) -> Int[Array, ""]:
+    def status(self, k: int, whole: bool = True) -> Int[Array, ""]:
         """The status that the input earns, or `RUNNING` if it is sound."""
-        return first_flagged(self.faults(k))
+        return first_flagged(self.faults(k, whole))
 
     def floats(self, k: int) -> Floats:
         """About the scratch memory that a pass over one chunk takes."""
@@ -121,15 +125,17 @@ def read(
         if detect and is_concrete(rows.x):
             with control.plainly():
                 rows = replace(rows, missing=bool(namespace(rows.x).isnan(rows.x).any()))
-        return Call(Problem(rows, request, take_census(rows)), model, rows, names)
-    with control.plainly(), np.errstate(all="ignore"):
-        data = cut(rows, request, k)
-        census = to_host(take_census(data))
-        if detect and census.has_nan:
-            data = cut(rows := replace(rows, missing=True), request, k)
+        problem = Problem.of(rows, request, take_census(rows))
+    else:
+        with control.plainly(), np.errstate(all="ignore"):
+            data = cut(rows, request, k)
             census = to_host(take_census(data))
-        refuse(Problem(data, request, census).faults(k, whole), names)
-    return Call(Problem(data if control.is_plain() else rows, request, census), model, rows, names)
+            if detect and census.has_nan:
+                data = cut(rows := replace(rows, missing=True), request, k)
+                census = to_host(take_census(data))
+            refuse(Problem(data, request, census).faults(k, whole), names)
+        problem = Problem.of(data if control.is_plain() else rows, request, census)
+    return Call(problem, model and problem.request.family.adopt(model), rows, names)
 
 
 def read_start(model: Mixture, d: int, dtype: Any) -> Mixture:

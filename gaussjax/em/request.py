@@ -1,6 +1,7 @@
 """What the user asks of the model. Nothing here is derived from the rows."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -13,6 +14,9 @@ from gaussjax.distributions.conjugate import MixturePrior, NormalInverseWishart
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.mixture import Mixture
 from gaussjax.distributions.padding import repeat_last
+
+if TYPE_CHECKING:
+    from gaussjax.em.families.base import Family
 
 
 @pytree
@@ -39,9 +43,10 @@ class Frozen:
 
 @pytree
 class Request:
-    """The structure, and whatever else is to shape the fit."""
+    """The structure, the family, and whatever else is to shape the fit."""
 
     structure: Structure = static()
+    family: "Family"  # pyright: ignore[reportGeneralTypeIssues]
     prior: MixturePrior | None = None
     frozen: Frozen | None = None
     ridge: Float[Array, ""] | None = None
@@ -72,6 +77,7 @@ class Request:
         weights, means, covariances = (mask.sum(dtype=np.int32) for mask in free)
         own = self.structure.n_parameters(2, d) - self.structure.n_parameters(1, d)
         shared = (covariances > 0) * np.int32(self.structure.n_parameters(1, d) - own)
+        shared += np.int32(self.family.n_parameters(k))
         return namespace(weights).maximum(weights - 1, 0) + d * means + own * covariances + shared
 
     def padded(self, count: int) -> "Request":
@@ -79,4 +85,4 @@ class Request:
         prior, frozen = repeat_last((self.prior, self.frozen), count)
         if self.frozen is not None and frozen is not None:
             frozen = replace(frozen, values=self.frozen.values.padded(count))
-        return replace(self, prior=prior, frozen=frozen)
+        return replace(self, family=self.family.padded(count), prior=prior, frozen=frozen)

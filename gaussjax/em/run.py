@@ -82,8 +82,8 @@ def step(
         return _step(model, data, setup, maximising)
     padded, setup = _padded(model, data, setup)
     statistics, log_likelihood, updated = _small_step(padded, data, setup, maximising)
-    statistics, updated = take((statistics, updated), slice(model.n_components))
-    return statistics, log_likelihood, updated
+    own = lambda a: a[: model.n_components]
+    return jax.tree.map(own, statistics), log_likelihood, updated and updated.map_components(own)
 
 
 def _step(model: Mixture, data: blocks.Data, setup: Setup, maximising: bool) -> tuple:
@@ -93,14 +93,14 @@ def _step(model: Mixture, data: blocks.Data, setup: Setup, maximising: bool) -> 
         statistics, log_likelihood = expectation.expect_once(terms, frame, data)
     else:
         (statistics, log_likelihood), _ = expectation.expect(terms, frame, data, promising)
-    return statistics, log_likelihood, _m_step(statistics, setup, model) if maximising else None
+    return statistics, log_likelihood, m_step(statistics, setup, model) if maximising else None
 
 
 _small_step = control.piece(3)(_step)
 
 
 @control.piece()
-def _m_step(statistics: Statistics, setup: Setup, previous: Mixture) -> Mixture:
+def m_step(statistics: Statistics, setup: Setup, previous: Mixture | None) -> Mixture:
     return setup.family.maximise(statistics, setup, previous, None)[0]
 
 
@@ -124,7 +124,8 @@ def checked_step(
 
 def begin(start: Mixture, data: blocks.Data, setup: Setup, status: Any = RUNNING) -> Outcome:
     """A start of another structure takes its first step here, since the loop keeps one layout."""
-    structure, xp = setup.request.structure, namespace(start.means)
+    structure, start = setup.request.structure, setup.family.start(start, setup)
+    xp = namespace(start.means)
     wanted = structure.like(np.broadcast_to(np.ones((), start.means.dtype), (1, start.n_features)))
     same_storage = Layout.of(take(start.components.scale, slice(1))) == Layout.of(wanted)
     if same_storage and (start.structure == structure or setup.floor is None):
@@ -191,7 +192,8 @@ def _as_outcome(state: loop.State, layout: Layout, k: int) -> Outcome:
         state.notes,
     )
     if len(raised) > k:
-        model, following, raised = take((model, following, raised), slice(k))
+        model, following = (m.map_components(lambda a: a[:k]) for m in (model, following))
+        raised = raised[:k]
     return Outcome.of(state, model, following)._replace(raised=raised)
 
 

@@ -13,15 +13,14 @@ from gaussjax.core.arrays import Array, namespace
 from gaussjax.core.naming import named, nameless
 from gaussjax.core.progress import counting
 from gaussjax.core.pytree import cast, pytree, static
-from gaussjax.core.status import RUNNING, Status, first_flagged
+from gaussjax.core.status import RUNNING, Status
 from gaussjax.covariance.structures import LowRank, Structure
 from gaussjax.data import columns, inputs
 from gaussjax.data.members import few_at_a_time
 from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.mixture import Mixture
 from gaussjax.em import expectation, run
-from gaussjax.em.families.base import Setup
-from gaussjax.em.maximisation import maximise
+from gaussjax.em.families.base import Family, Setup
 from gaussjax.em.objective import expected_log_density
 from gaussjax.em.options import ROW_OPTIONS, Options, read_request
 from gaussjax.em.problem import Call, Problem, expected_names, read
@@ -105,15 +104,23 @@ def m_step(
         request.structure.dense or (low_rank and statistics.sketch is None)
     ):
         raise ValueError("These statistics lack the whole scatter. Pass covariance= to e_step too.")
+    if (statistics.tallies is None) != (type(request.family) is Family) or (
+        statistics.tallies is not None and not (previous and previous.extras)
+    ):
+        raise ValueError(
+            "These statistics are of another family. For a Student-t mixture or a background, "
+            "pass the model that e_step had as previous."
+        )
     s = statistics
-    bare = Statistics(s.count, s.mean, s.scatter, s.sketch, s.probe)
-    return named(_maximise(bare, request, previous)[0], names)
+    bare = Statistics(s.count, s.mean, s.scatter, s.sketch, s.probe, s.tallies)
+    return named(control.delivered(run.m_step(bare, Setup(request), previous)), names)
 
 
 def expected_log_joint(mixture: Mixture, statistics: Statistics) -> Float[Array, ""]:
     """Q(θ | θᵗ) = Σₙ Σ_k r_nk ln p(xₙ, z = k | θ), from the statistics of θᵗ."""
     inputs.require_kind(mixture, "mixture", Mixture)
     inputs.require_kind(statistics, "statistics", Statistics)
+    mixture.require_gaussian("expected_log_joint")
     columns.agreed(mixture.columns, statistics.columns)
     inputs.require_shape(statistics.mean, "The mean of these statistics", mixture.means.shape)
     return _expected_log_density(cast(mixture, statistics.mean.dtype), statistics)
@@ -163,7 +170,6 @@ def run_em(
     return call.deliver(_run_em(start, problem, stopping, n_steps, on_unconverged, progress))
 
 
-_maximise = jax.jit(maximise)
 _expected_log_density = nameless()(expected_log_density)
 
 
@@ -171,7 +177,7 @@ _expected_log_density = nameless()(expected_log_density)
 def _e_step(mixture: Mixture, problem: Problem) -> MixtureStatistics:
     found = run.step(mixture, problem.data, Setup(problem.request), maximising=False)[:2]
     if not control.is_plain():
-        spoilt = first_flagged(problem.faults(mixture.n_components, whole=False)) != RUNNING
+        spoilt = problem.status(mixture.n_components, whole=False) != RUNNING
         found = jax.tree.map(lambda a: jnp.where(spoilt, jnp.nan, a), found)
     return _labelled(found[0], found[1], problem)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -47,12 +46,13 @@ def _maximise(
 ) -> Evaluation:
     model, family, (statistics, log_likelihood) = layout.unravel(point), setup.family, found
     updated, raised = family.maximise(statistics, setup, model, whiten and whiten.matrix)
+    log_likelihood = family.score(log_likelihood, model, setup)
     following, eps = ravel(updated), jnp.finfo(point.dtype).eps
 
     model, here, there = lax.stop_gradient((model, point, following))
     gauge = family.gauge(model)
     if (used := setup.used) is not None:
-        gauge = jax.tree.map(lambda a: jnp.where(leading(used, a), a, 0), gauge)
+        gauge = gauge.map_components(lambda a: jnp.where(leading(used, a), a, 0))
     gauge = ravel(gauge)
     # A mean far from zero may flip between two neighbouring floats for ever.
     move = jnp.where(jnp.abs(there - here) <= eps * jnp.abs(here), 0, (there - here) * gauge)
@@ -66,7 +66,7 @@ def _maximise(
         rounding=jnp.minimum(eps * (_ROUNDING_STEPS + conditioning), _MOST_ROUNDING),
         log_likelihood=log_likelihood,
         objective=lax.stop_gradient(log_likelihood + family.penalty(model, setup)),
-        weight=lax.stop_gradient(statistics.count.sum()),
+        weight=lax.stop_gradient(statistics.rows.sum()),
         notes=lax.stop_gradient(raised),
     )
 

@@ -18,8 +18,8 @@ from gaussjax.core.pytree import cast, take
 from gaussjax.core.status import RUNNING
 from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.gaussian import Gaussian
-from gaussjax.distributions.mixture import Mixture
-from gaussjax.distributions.unconstrained import as_mixture, nearby, origin
+from gaussjax.distributions.mixture import Mixture, as_mixture
+from gaussjax.distributions.unconstrained import nearby, origin
 from gaussjax.em import run
 from gaussjax.em.families.base import Setup
 from gaussjax.em.options import Options
@@ -45,6 +45,7 @@ def mixture_gradient(mixture: Mixture, x: Any, **options: Unpack[Options]) -> Pa
     The weights' part is N_k / π_k − N, the gradient of ℓ(π / Σπ). The covariances' part treats
     them as free symmetric matrices; under a structure, only its projection vanishes at a maximum.
     """
+    as_mixture(mixture).require_gaussian("mixture_gradient")
     return _gradient(mixture, e_step(mixture, x, **{**options, "covariance": "full"}))
 
 
@@ -77,8 +78,16 @@ def standard_errors(
     """From the observed information −∇²ℓ at the fit, carried to each parameter by the delta method.
 
     Pass the options that the fit had. Where the fit is not a strict maximum, such as one that did
-    not converge or has a floored component, all are NaN.
+    not converge or has a floored component, all are NaN. For a Student-t mixture, `covariances` is
+    about the scale matrices.
     """
+    return all_standard_errors(fit, x, options)[0]
+
+
+def all_standard_errors(
+    fit: Fit | Mixture | Gaussian, x: Any, options: Options
+) -> tuple[Parameters, dict[str, Array]]:
+    """Also those of the mixture's `extras`."""
     sound = fit.converged & ~fit.floored.any() if isinstance(fit, Fit) else True
     mixture = fit.mixture if isinstance(fit, Fit) else as_mixture(fit)
     if mixture.n_parameters > _MOST_PARAMETERS:
@@ -91,12 +100,14 @@ def standard_errors(
 
 
 @control.piece(fetch=False, hot=True)
-def _standard_errors(mixture: Mixture, problem: Problem, sound: Array | bool) -> Parameters:
-    zeros, unravel = ravel_pytree(origin(mixture))
+def _standard_errors(mixture: Mixture, problem: Problem, sound: Array | bool) -> Any:
+    steps = jnp.zeros(mixture.n_components * len(mixture.extras), mixture.weights.dtype)
+    zeros, unravel = ravel_pytree((origin(gaussians := mixture.gaussians()), steps))
     size, setup = len(zeros), Setup(replace(problem.request, structure=mixture.structure))
 
     def model(raw: Array) -> Mixture:
-        return problem.request.hold(nearby(mixture, unravel(raw)))
+        own, steps = unravel(raw)
+        return mixture.nudged(problem.request.hold(nearby(gaussians, own)), steps)
 
     def exact(raw: Array) -> Array:
         moved = model(raw)
@@ -113,16 +124,17 @@ def _standard_errors(mixture: Mixture, problem: Problem, sound: Array | bool) ->
     sound &= jnp.where(free, values > noise, True).all() & (values[0] > -1e-2 * values[-1])
     sound &= problem.status(mixture.n_components) == RUNNING
 
-    def parameters(raw: Array) -> Parameters:
+    def parameters(raw: Array) -> Any:
         moved = model(raw)
-        return Parameters(moved.weights, moved.means, moved.covariances)
+        return Parameters(moved.weights, moved.means, moved.components.covariance), moved.extras
 
     # In each column's own units, so that the variance of a variance cannot overflow.
     spread = jnp.sqrt(mixture.components.variance)
     unit = Parameters(jnp.ones_like(mixture.weights), spread, spread[:, None] * spread[..., None])
+    unit = (unit, jax.tree.map(jnp.ones_like, mixture.extras))
     _, slope = jax.linearize(parameters, zeros)
 
-    def add(total: Parameters, direction: Array) -> tuple[Parameters, None]:
+    def add(total: Any, direction: Array) -> tuple[Any, None]:
         return jax.tree.map(lambda t, s, u: t + (s / u) ** 2, total, slope(direction), unit), None
 
     directions = axes.T * jnp.where(free, values**-0.5, 0)[:, None]

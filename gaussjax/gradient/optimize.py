@@ -16,8 +16,8 @@ from gaussjax.core.status import Status, blames_input, first_flagged
 from gaussjax.data import inputs
 from gaussjax.data.rows import Rows
 from gaussjax.distributions.gaussian import Gaussian
-from gaussjax.distributions.mixture import Mixture
-from gaussjax.distributions.unconstrained import Unconstrained, as_mixture, nearby, origin
+from gaussjax.distributions.mixture import Mixture, as_mixture
+from gaussjax.distributions.unconstrained import Unconstrained, nearby, origin
 from gaussjax.em import expectation, run
 from gaussjax.em.families.base import Setup
 from gaussjax.em.kernels.interface import Frame
@@ -82,6 +82,7 @@ def optimize(
         raise TypeError("optimizer must be one of optax's, such as optax.adam(0.03).")
     call = read(x, as_mixture(model), options)
     problem, start = call.whole(), call.start
+    start.require_gaussian("optimize")
     dtype = problem.rows.x.dtype
     if tol is None:
         tol = 0.03 if batch_size else default_tol(dtype) / 10

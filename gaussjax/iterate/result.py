@@ -66,6 +66,7 @@ class Fit:
         """The model, if it has one component."""
         if self.mixture.n_components != 1:
             raise ValueError("This fit has several components. Use fit.mixture.component(k).")
+        self.mixture.require_gaussian("fit.gaussian")
         axis = self.status.ndim
         return jax.tree.map(lambda a: a.squeeze(axis), self.mixture.components)
 
@@ -78,7 +79,7 @@ class Fit:
 
     def _thinnest(self, which: Any) -> str:
         """Names the columns along which these components are far thinner than the whole mixture."""
-        m = to_host(self.mixture)
+        m = to_host(self.mixture.gaussians())
         overall = m.shares @ (m.components.scale.variances + (m.means - m.mean) ** 2)
         thinness = (m.components.scale.precisions * overall)[np.asarray(which)].max(0)
         thin = np.flatnonzero(thinness >= max(thinness.max() / 100, _THIN)).tolist()

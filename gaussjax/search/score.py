@@ -53,7 +53,7 @@ def typical_variances(
     xp, variances = namespace(spike), mixture.components.scale.variances
     sound = xp.where(spike, 0, mixture.weights)
     fallback = xp.maximum(
-        pool(variances, mixture.weights)[0], (setup.floor.spread / len(sound)) ** 2
+        pool(variances, mixture.shares)[0], (setup.floor.spread / len(sound)) ** 2
     )
     return xp.where(sound.any(), pool(variances, safe_divide(sound, sound.sum()))[0], fallback)
 
@@ -153,7 +153,9 @@ class Score(NamedTuple):
         likelihood = total = outcome.objective / weight - judged.unearned
         if setup.request.component_prior is None:  # Otherwise the objective holds the user's own.
             weights, shapes = outcome.model.weights, judged.shapes
-            found = evidence(shapes, judged.log_det, weights * n_rows, pool(shapes, weights))
+            found = evidence(
+                shapes, judged.log_det, weights * n_rows, pool(shapes, outcome.model.shares)
+            )
             total = likelihood + found.correction / n_rows
         xp = namespace(total)
         return Score(*(xp.where(xp.isnan(value), -np.inf, value) for value in (likelihood, total)))

@@ -75,7 +75,8 @@ def blank(k: int, d: int, like: Array, setup: Setup) -> Mixture:
     """K standard Gaussians: the model to return when the input allows no other."""
     xp, structure = namespace(like), setup.request.structure
     ones = xp.ones((k, d), like.dtype)
-    return Mixture(ones[:, 0] / k, Gaussian(0 * ones, structure.like(ones)), structure)
+    standard = Mixture(ones[:, 0] / k, Gaussian(0 * ones, structure.like(ones)), structure)
+    return setup.family.start(standard, setup)
 
 
 def search(
@@ -93,6 +94,8 @@ def search(
     floor = setup.floor
     assert floor is not None
     points, origin = starts.Points.of(sample)
+    if setup.family.expects_strays:
+        points = points.without_strays(xp.maximum(floor.spread, floor.cell_width))
     views, weight = starts.Views.of(points, floor, structure), sample.counted.sum()
     data, dtype = problem.cut(sample, setup.request, k), sample.x.dtype
     affordable = _WORK / (m * k * problem.work(sample, setup.request))
@@ -106,7 +109,7 @@ def search(
     def partition(kind: Array, now: Progress, own: Chance) -> starts.Labels:
         best, view = now.best.model, xp.minimum(kind, _FITTED)
         # The last view scales each column by its spread within the best fit's components.
-        within = linalg.matvec(best.components.scale.variances.T, best.weights) ** 0.5
+        within = linalg.matvec(best.components.scale.variances.T, best.shares) ** 0.5
         fitted = xp.maximum(within, floor.cell_width)
         if (
             structure.mixes_units
@@ -151,7 +154,9 @@ def search(
             labels = partition(kind, now, own)
             return broad(labels), labels
 
-        start, labels = control.cond(shakes, lambda: (now.best.model, known), partitioned)
+        start, labels = control.cond(
+            shakes, lambda: (now.best.model.gaussians(), known), partitioned
+        )
         bootstrap = -xp.log(own.at(xp.cumsum(points.weights > 0), dtype))
         altered = replace(
             sample, labels=labels, weights=points.weights * xp.where(shakes, bootstrap**2, 1)
@@ -164,11 +169,11 @@ def search(
                 rows = data if i else problem.cut(altered, setup.request, k)
             else:
                 rows = replace(choose(i > 0, replace(sample, labels=known), altered), is_small=True)
-            return run.converge(
-                run.Outcome.at(outcome.following), rows, setup, stopping(sample, steps, to_beat)
-            )
+            # What altered rows say of the tails or the background is forgotten.
+            begun = run.Outcome.at(setup.family.adopt(outcome.following.gaussians()))
+            return run.converge(begun, rows, setup, stopping(sample, steps, to_beat))
 
-        return control.fori_loop(2, phase, run.Outcome.at(start))
+        return control.fori_loop(2, phase, run.Outcome.at(setup.family.adopt(start)))
 
     def another(now: Progress) -> Progress:
         """The evidence rules out what overfits. Among the rest, the likelihood decides."""

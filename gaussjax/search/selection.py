@@ -130,7 +130,7 @@ def select(
             """A candidate's fit, and what its floor or a collapse has added to its likelihood."""
             request = read_request(k, d, dtype, None, Options(**options, covariance=kind))
             data = cut(rows, request, k)
-            problem = Problem(
+            problem = Problem.of(
                 data, request, take_census(data) if rows.weights is not None else whole.census
             )
             fit, outcome, setup = solve(

@@ -4,12 +4,13 @@ Each component's is drawn towards the pooled covariance, and that in turn toward
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gaussjax.core import linalg
 from gaussjax.core.arrays import Array, namespace
-from gaussjax.covariance.storage import Cholesky, Diagonal
+from gaussjax.covariance.storage import Cholesky, Diagonal, Storage
 from gaussjax.covariance.structures.base import for_all, pool
 from gaussjax.data.rows import Rows
 from gaussjax.distributions.conjugate import MixturePrior, NormalInverseWishart
@@ -42,28 +43,40 @@ def with_shrinkage(
     return replace(setup, request=replace(setup.request, prior=prior))
 
 
+def _pooled(judged: Judged, shares: Array, n_rows: Array) -> tuple[Array, Any]:
+    """The pooled covariance drawn towards its diagonal, and the rows that the diagonal is worth."""
+    pooled = pool(judged.shapes, shares)
+    if pooled.ndim == 2:
+        return pooled, 0
+    diagonal = linalg.embed(linalg.diagonal(pooled))
+    common = evidence(pooled, judged.log_det[:1], n_rows[None], diagonal, _STRENGTHS).strength
+    return (n_rows * pooled + common * diagonal) / (n_rows + common), common
+
+
+def _as_scale(shape: Array, variances: Array) -> Storage:
+    if shape.ndim == 2:
+        return Diagonal((variances[None] * shape) ** 0.5)
+    return Cholesky(variances[None, :, None] ** 0.5 * linalg.cholesky(shape))
+
+
+def typical_scale(found: Outcome, setup: Setup, n_rows: Array) -> Storage:
+    """The covariance of a typical component of this fit, with a first axis of length 1."""
+    judged = Judged.of(found, setup, n_rows)
+    return _as_scale(_pooled(judged, found.model.shares, n_rows)[0], judged.variances)
+
+
 def _prior(found: Outcome, setup: Setup, n_rows: Array, row_weight: Array) -> MixturePrior:
     """The prior that best explains this fit to `n_rows` rows, each of which has this weight."""
-    xp, weights, (k, d) = namespace(found.raised), found.model.weights, found.model.means.shape
-    variances, shapes, log_det, _ = Judged.of(found, setup, n_rows)
-    pooled, dense = pool(shapes, weights), shapes.ndim == 3
-    own, common = evidence(shapes, log_det, weights * n_rows, pooled, _STRENGTHS).strength, 0
-    diagonal = linalg.embed(linalg.diagonal(pooled)) if dense else pooled
-    if dense:
-        common = evidence(pooled, log_det[:1], n_rows[None], diagonal, _STRENGTHS).strength
-        pooled = (n_rows * pooled + common * diagonal) / (n_rows + common)
-    strength = row_weight * own
-    if dense and found.model.structure.fewest_rows(d) == 0:  # All share one covariance.
-        pooled, strength = diagonal, row_weight * common / k
-    deviations = (strength * variances[None]) ** 0.5
-    scale = (
-        Cholesky(deviations[..., None] * linalg.cholesky(pooled))
-        if dense
-        else Diagonal(deviations * pooled**0.5)
-    )
+    xp, model, (k, d) = namespace(found.raised), found.model, found.model.means.shape
+    variances, shapes, log_det, _ = judged = Judged.of(found, setup, n_rows)
+    counts = model.weights * n_rows
+    strength = evidence(shapes, log_det, counts, pool(shapes, model.shares), _STRENGTHS).strength
+    pooled, common = _pooled(judged, model.shares, n_rows)
+    if shapes.ndim == 3 and model.structure.fewest_rows(d) == 0:  # All share one covariance.
+        pooled, strength = linalg.embed(linalg.diagonal(pooled)), common / k
     # As in `MixturePrior.from_past`, Ψ is worth `strength` rows, and the means are left free.
-    ones = xp.ones(k, weights.dtype)
-    wishart = NormalInverseWishart(
-        found.model.means, 0 * ones, (strength - d - 2) * ones, for_all(scale, k)
+    ones, strength = xp.ones_like(counts), row_weight * strength
+    scale = for_all(_as_scale(pooled, strength * variances), k)
+    return MixturePrior(
+        ones, NormalInverseWishart(model.means, 0 * ones, (strength - d - 2) * ones, scale)
     )
-    return MixturePrior(ones, wishart)

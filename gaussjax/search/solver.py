@@ -11,18 +11,18 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from gaussjax.core import control
 from gaussjax.core.arrays import Array, namespace, to_host
 from gaussjax.core.progress import counting
-from gaussjax.core.pytree import take
 from gaussjax.core.status import RUNNING, Status, is_sound
 from gaussjax.data import inputs
 from gaussjax.data.members import few_at_a_time
 from gaussjax.data.rows import Rows
 from gaussjax.distributions.mixture import Mixture
 from gaussjax.em import expectation, run
-from gaussjax.em.families.base import Setup
+from gaussjax.em.families.base import Family, Setup
+from gaussjax.em.families.variational import Variational
 from gaussjax.em.problem import Problem, cut
 from gaussjax.iterate.result import Fit
 from gaussjax.iterate.stopping import Stopping
-from gaussjax.search import moves, sample, search
+from gaussjax.search import moves, pruning, sample, search
 from gaussjax.search.chance import Chance
 from gaussjax.search.floor import measure
 from gaussjax.search.shrinkage import with_shrinkage
@@ -90,21 +90,36 @@ def prepare(
     floor = measure(drawn, census, request)
     setup = Setup(request, floor, width=plan.width)
 
-    def restart(model: Mixture, which: Array, count: Array) -> Mixture:
-        return request.hold(moves.restart(model, which, drawn, floor, chance.fork(-1 - count)))
-
-    if init is not None and not plan.shrinks:
-        return Prepared(setup, init, None, restart)
     status, n_rows = problem.status(plan.k), rows_scored(drawn, problem)
+    is_bayesian = isinstance(request.family, Variational)
+    needs_prior = plan.shrinks or (is_bayesian and request.prior is None)
+
+    def restart(model: Mixture, which: Array, count: Array) -> Mixture:
+        new = moves.restart(model.gaussians(), which, drawn, floor, chance.fork(-1 - count))
+        return request.family.start(request.hold(new), setup)
+
+    if init is not None and not needs_prior:
+        return Prepared(setup, init, None, restart)
+    first, effort = setup, plan.effort
+    if is_bayesian:  # It starts from a few steps of EM, with a component in every cluster.
+        first = replace(setup, request=replace(request, family=Family()))
+        effort = effort._replace(most_steps=min(effort.most_steps, pruning.FIRST_STEPS))
+        n_runs = xp.where(n_runs < 0, search.N_VIEWS, n_runs)
     if init is not None:
         data = cut(drawn, request, plan.k)
-        found = run.converge(
-            run.begin(init, data, setup, status), data, setup, search.stopping(drawn)
-        )
+        begun = run.begin(init, data, first, status)
+        found = run.converge(begun, data, first, search.stopping(drawn, effort.most_steps))
     else:
         n_runs = xp.where(status == RUNNING, n_runs, 0)
         with counting(plan.progress, "starts") as count:
-            found = search.search(chance, drawn, setup, plan.k, n_rows, n_runs, plan.effort, count)
+            found = search.search(chance, drawn, first, plan.k, n_rows, n_runs, effort, count)
+    if is_bayesian:
+        setup = pruning.with_default_prior(setup, found, n_rows) if needs_prior else setup
+        if init is not None:
+            return Prepared(setup, init, None, restart)
+        found = pruning.prune(found.model, drawn, setup, n_rows)
+        setup = pruning.with_default_prior(setup, found, n_rows) if needs_prior else setup
+        return Prepared(setup, found.model.gaussians(), None, restart)
     if plan.shrinks:
         row_weight = census.weight / xp.maximum(census.weight, census.n_rows)
         setup = with_shrinkage(found, drawn, setup, n_rows, row_weight)
@@ -114,7 +129,8 @@ def prepare(
         place = xp.where(
             start.weights > 0, start.means[:, (census.high > census.low).argmax()], np.inf
         )
-        start = take(start, xp.argsort(place, stable=True))
+        order = xp.argsort(place, stable=True)
+        start = start.map_components(lambda a: a[order])
     return Prepared(setup, start, found, restart)
 
 
@@ -190,7 +206,8 @@ def solve(
     outcome, setup = few_at_a_time(partial(_solve, plan), floats, alone)(
         Chance.of(key), *fixed, n_runs
     )
-    if not plan.shrinks:  # Only the request as it was given carries a derivative.
-        setup = replace(setup, request=problem.request)
+    # Only the request as it was given carries a derivative, and not a prior that the search chose.
+    prior = problem.request.prior or setup.request.prior
+    setup = replace(setup, request=replace(problem.request, prior=prior))
     outcome = run.with_derivative(outcome, problem.data, setup, plan.on_unconverged)
     return run.report(outcome, problem), outcome, setup

@@ -25,6 +25,9 @@ _MOST_LLOYD_STEPS = 10
 # Seeds are placed in at most this many rounds, and so for a larger K several at a time.
 _MOST_ROUNDS = 128
 
+# A row's loneliness is its squared distance to this nearest among this many rows, counted from 0.
+_NEIGHBOUR, _LANDMARKS = 3, 256
+
 # Coordinates are cut off here, so that their squares can be summed.
 _FARTHEST = 1e15
 
@@ -79,6 +82,16 @@ class Points(NamedTuple):
 
     def scaled(self, scales: Float[Array, " d"]) -> "Points":
         return self._replace(x=(self.x / scales[:, None]).clip(-_FARTHEST, _FARTHEST))
+
+    def without_strays(self, scales: Float[Array, " d"]) -> "Points":
+        """With little weight on the rows that lie further from their neighbours than most do."""
+        xp, seen, count = namespace(self.x), self.scaled(scales), min(_LANDMARKS, len(self.weights))
+        spaced = (xp.arange(count, dtype=scales.dtype) + 0.5) / count
+        landmarks = self.pick(xp.ones_like(self.weights), spaced)
+        rank = min(_NEIGHBOUR, count - 1)
+        lonely = xp.partition(seen.distances(seen.x.T[landmarks]), rank, axis=0)[rank]
+        usual = xp.maximum(xp.median(lonely[landmarks]), 1 / count**2)
+        return self._replace(weights=self.weights * usual / xp.maximum(lonely, usual))
 
     def distances(self, centres: Centres) -> Float[Array, "k m"]:
         """Squared, and over the values that are observed."""

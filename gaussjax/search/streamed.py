@@ -137,7 +137,7 @@ def _survey(
     source.missing = (
         bool(found.has_nan) if source.options.get("missing") is None else source.missing
     )
-    problem = Problem(source.data(), request, to_host(found))
+    problem = Problem.of(source.data(), request, to_host(found))
     census.refuse(problem.faults(k), source.names)
     return problem, to_host(reservoir).sample(source.missing), source.digest or b""
 

@@ -62,6 +62,7 @@ def _scale(estimator: Any, kind: str, k: int, d: int) -> Storage:
 def to_sklearn(mixture: Mixture) -> theirs.GaussianMixture:
     """scikit-learn's own estimator, fitted. A structure that it lacks becomes "full"."""
     inputs.require_kind(mixture, "mixture", Mixture)
+    mixture.require_gaussian("to_sklearn")
     kind = structures.label(mixture.structure)
     kind = kind if kind in structures.COMMON else "full"
     estimator = theirs.GaussianMixture(mixture.n_components, covariance_type=kind)

@@ -1,9 +1,10 @@
 """One run of EM, by scikit-learn's rules wherever a parameter has been set."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from sklearn import mixture as theirs
 
 from gaussjax.core import control
 from gaussjax.covariance import structures
@@ -15,30 +16,22 @@ from gaussjax.em.problem import Problem
 from gaussjax.iterate.stopping import Stopping
 from gaussjax.search import search, solver
 from gaussjax.search.chance import Chance
-from gaussjax.sklearn.conversion import on_host
 
 
-def given_starts(estimator: Any, x: np.ndarray, random: np.random.RandomState) -> list[Mixture]:
-    """The starts that scikit-learn itself would make, or none if no parameter asks for them."""
-    e = estimator
-    if all(a is None for a in (e.init_params, e.weights_init, e.means_init, e.precisions_init)):
-        return []
-    x = np.where(np.isnan(x), np.nanmean(x, axis=0), x).astype(np.float64)
+def start_maker(estimator: Any, theirs: Any, x: np.ndarray, random: Any) -> Callable[[], Any]:
+    """Each call gives scikit-learn's own estimator, at the start that it would make next."""
+    e, x = estimator, np.where(np.isnan(x), np.nanmean(x, axis=0), x).astype(np.float64)
     variances = x.var(0)
     least = 1e-6 * float(variances.min(where=variances > 0, initial=1))
-    maker: Any = theirs.GaussianMixture(
-        e.n_components,
+    maker = theirs(**e.get_params()).set_params(
         covariance_type=e.covariance_type if e.covariance_type in structures.COMMON else "full",
         reg_covar=least if e.reg_covar is None else e.reg_covar,
-        max_iter=0,
         init_params=e.init_params or "kmeans",
-        weights_init=e.weights_init,
-        means_init=e.means_init,
-        precisions_init=e.precisions_init,
         random_state=random,
+        **{"max_iter": 0, "n_init": 1, "tol": 0, "warm_start": False, "verbose": 0},
     )
     maker.covariances_ = None  # Given precisions and no steps, it reads this without having set it.
-    return [on_host(maker.fit(x)) for _ in range(e.n_init or 1)]
+    return lambda: maker.fit(x)
 
 
 @control.driven()
@@ -47,17 +40,18 @@ def one_run(
     problem: Problem,
     start: Mixture | None,
     seed: int,
-    number: int = 0,
-    bound_before: float = -np.inf,
-) -> run.Outcome:
+    number: int,
+    bound_before: float,
+    per_row: float,
+) -> tuple[run.Outcome, Setup]:
     """From `start`, or else from the search. The winning start's steps count towards `max_iter`.
 
     `bound_before` is the log-likelihood one step before `start`, which a warm start knows.
+    `per_row` turns `tol` into a gain for each row.
     """
     e, dtype, k = estimator, problem.rows.x.dtype, estimator.n_components
-    stopping = Stopping.of(
-        e.max_iter, e.tol, dtype, True, "distance" if e.tol is None else "likelihood"
-    )
+    tol, criterion = (None, "distance") if e.tol is None else (e.tol * per_row, "likelihood")
+    stopping = Stopping.of(e.max_iter, tol, dtype, True, criterion)
     start, textbook = inputs.converted(start, dtype), e.reg_covar is not None
     setup, searched, prepared = Setup(problem.request), None, None
     if start is None or not textbook:
@@ -69,7 +63,7 @@ def one_run(
         chance, plan = Chance(np.uint32(seed)), solver.Plan(k, effort=effort)
         prepared = solver.sample_and_prepare(chance, problem, start, np.int32(n_runs), plan)
         setup, start, searched = (
-            setup if textbook else prepared.setup,
+            replace(prepared.setup, floor=None) if textbook else prepared.setup,
             prepared.start,
             prepared.searched,
         )
@@ -85,5 +79,5 @@ def one_run(
     )
     converge = lambda outcome, _: run.converge(outcome, problem.data, setup, stopping)
     if prepared is None or textbook:
-        return converge(begun, 0)
-    return solver.finish(begun, problem, prepared, stopping, converge)
+        return converge(begun, 0), setup
+    return solver.finish(begun, problem, prepared, stopping, converge), setup

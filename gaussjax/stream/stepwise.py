@@ -36,8 +36,8 @@ def _step(
     past = new if past is None else new.merge(past)
     guess = run.step(model, sample, setup, maximising=False)[0]
     # Each component lacks its own share of rows, so the sample fills in for each one apart.
-    lacking = jnp.maximum(guess.count - past.count, 0)
-    to_come = jnp.maximum(weight - past.count.sum(), 0)
-    share = safe_divide(lacking, guess.count) * safe_divide(to_come, lacking.sum())
+    lacking = jnp.maximum(guess.rows - past.rows, 0)
+    to_come = jnp.maximum(weight - past.rows.sum(), 0)
+    share = safe_divide(lacking, guess.rows) * safe_divide(to_come, lacking.sum())
     updated, _ = setup.family.maximise(past.merge(guess.scaled(share)), setup, model, None)
     return choose(updated.is_valid(), updated, model), past, log_likelihood

@@ -1,16 +1,16 @@
 """What a family of mixtures must say, for the one pass, loop and search to fit it."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from gaussjax.core import linalg
 from gaussjax.core.arrays import Array
 from gaussjax.core.pytree import leading, pytree, static
+from gaussjax.data.census import Census
 from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.log_joint import Terms
@@ -20,22 +20,56 @@ from gaussjax.em.maximisation import maximise
 from gaussjax.em.request import Request
 
 # A component lighter than this is gauged as if it had this weight.
-_LIGHTEST = 1e-6
+LIGHTEST = 1e-6
 
 
-@dataclass(frozen=True)
+@pytree
 class Family:
     """Gaussian mixtures. Another family overrides what it does differently."""
+
+    # Whether the search should keep lonely rows from drawing its starts to them.
+    expects_strays = False
+
+    def knowing(self, census: Census) -> Self:
+        """This family, with whatever it needs to know of the rows."""
+        return self
+
+    def adopt(self, model: Mixture) -> Mixture:
+        """Any mixture, as this family's kind of model."""
+        return model.gaussians()
+
+    def start(self, model: Mixture, setup: "Setup") -> Mixture:
+        """The model that the loop starts from."""
+        return self.adopt(model)
+
+    def padded(self, count: int) -> Self:
+        return self
+
+    def n_parameters(self, k: int) -> int:
+        """Those beyond the Gaussians' own."""
+        return 0
 
     def terms(self, model: Any, setup: "Setup") -> Terms:
         """Those of the log-joint that the E-step uses."""
         return model.terms()
 
     def maximise(
-        self, statistics: Statistics, setup: "Setup", previous: Any, whitening: linalg.Square | None
+        self, statistics: Statistics, setup: "Setup", previous: Any, whitening: Any
     ) -> tuple[Mixture, Float[Array, " k"]]:
         """The M-step, and how far the floor raised each component."""
-        return maximise(statistics, setup.request, previous, setup.floor, setup.used, whitening)
+        previous = previous and previous.gaussians()
+        rows = self.rows(statistics)
+        return maximise(
+            statistics, setup.request, previous, setup.floor, setup.used, whitening, rows
+        )
+
+    def rows(self, statistics: Statistics) -> Float[Array, " k"]:
+        """Those behind each weight and covariance."""
+        return statistics.count
+
+    def score(self, log_likelihood: Array, model: Any, setup: "Setup") -> Array:
+        """What is reported of a model, given what the E-step found."""
+        return log_likelihood
 
     def penalty(self, model: Any, setup: "Setup") -> Float[Array, ""] | float:
         """What EM raises together with the log-likelihood."""
@@ -44,7 +78,7 @@ class Family:
 
     def gauge(self, model: Any) -> Any:
         """For each parameter, about how fast it moves the log-density of a typical row."""
-        root = jnp.sqrt(jnp.maximum(model.weights, _LIGHTEST))
+        root = jnp.sqrt(jnp.maximum(model.weights, LIGHTEST))
         means = root[:, None] * (model.components.scale.variances * model.n_features) ** -0.5
         like = lambda a: jnp.broadcast_to(leading(means if a.ndim > 1 else means[:, 0], a), a.shape)
         components = Gaussian(means, jax.tree.map(like, model.components.scale))
@@ -64,15 +98,17 @@ class Setup:
         request: What the user asked for.
         floor: What `fit` measured in the rows. Textbook EM has none.
         used: Where K is padded, the components that are real.
-        family: The kind of mixture.
         width: What to pad K to, where several values of it are to share one program.
     """
 
     request: Request
     floor: Floor | None = None
     used: Bool[Array, " k"] | None = None
-    family: Family = static(default=Family())
     width: int | None = static(default=None)
+
+    @property
+    def family(self) -> Family:
+        return self.request.family
 
     def padded(self, k: int, count: int) -> "Setup":
         return replace(

@@ -17,17 +17,21 @@ def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[
 
 @control.piece(fetch=False, hot=True)
 def _sums(terms: Terms, frame: Frame, rows: Rows) -> Sums:
-    observe, floats = terms.observer(rows)
+    def of_chunk(chunk: Rows, _: Array, terms: Terms, frame: Frame) -> Sums:
+        observed = terms.observe(chunk)
+        shares, log_likelihood = assign(terms.log_joint(observed), chunk)
+        weights, tallies = terms.weigh(observed, shares)
+        own = slice(len(weights))  # A background is not among them.
+        uncertainty = observed.uncertainty(shares[own]) if observed.uncertainty else None
+        moments = frame.moments(observed.expected[own], weights)
+        return Sums(moments, log_likelihood, uncertainty, tallies)
 
-    def of_chunk(chunk: Rows, _: Array) -> Sums:
-        observed = observe(chunk)
-        weights, log_likelihood = assign(terms.log_joint(observed), chunk)
-        uncertainty = observed.uncertainty(weights) if observed.uncertainty else None
-        return Sums(frame.moments(observed.expected, weights), log_likelihood, uncertainty)
-
-    on_cpu, on_accelerator = floats if isinstance(floats, tuple) else (floats, floats)
+    on_cpu, on_accelerator = terms.floats(rows)
     residuals = 3 * terms.means.size
     stored = frame.dense or frame.probe is not None  # A product reads them, so they cannot fuse.
     return fold_rows(
-        of_chunk, rows, (max(on_cpu, residuals), max(on_accelerator, residuals * stored))
+        of_chunk,
+        rows,
+        (max(on_cpu, residuals), max(on_accelerator, residuals * stored)),
+        given=(terms, frame),
     )

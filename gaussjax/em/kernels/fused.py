@@ -24,7 +24,8 @@ from gaussjax.em.kernels.interface import Expectation, Frame, Sums, expectation
 def suits(terms: Terms, frame: Frame, complete: bool) -> bool:
     """Whether this kernel applies, and its sums fit in a thread's registers."""
     low_rank = terms.scale.rank or frame.probe is not None
-    return complete and not low_rank and terms.means.shape[1] <= machine.TINY_ROW
+    narrow = terms.means.shape[1] <= machine.TINY_ROW
+    return terms.is_gaussian and complete and narrow and not low_rank
 
 
 def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[Expectation, Any]:
@@ -34,17 +35,17 @@ def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[
 
 @control.piece(fetch=False, hot=True)
 def _sums(terms: Terms, frame: Frame, rows: Rows) -> Sums:
-    def of_chunk(chunk: Rows, _: Array) -> Sums:
+    def of_chunk(chunk: Rows, _: Array, terms: Terms, frame: Frame) -> Sums:
         # XLA fuses slices into what reads them, where it would store a transpose.
         chunk = replace(chunk, x=jnp.stack(jnp.unstack(chunk.x, axis=1)).T)
-        log_joint = lambda terms: terms.log_joint(terms.observer(chunk)[0](chunk), chunk.labels)
+        log_joint = lambda terms: terms.log_joint(terms.observe(chunk), chunk.labels)
         log_prob = lax.reduce(log_joint(terms), np.array(-np.inf, rows.x.dtype), jnp.logaddexp, [0])
         again = log_joint(lax.optimization_barrier(terms))  # Or XLA would store the first.
         weights = jnp.exp(jnp.minimum(again - log_prob[None], 0)) * chunk.counted[None]
         moments = _moments(frame.residuals(chunk.x.T[None]), weights, frame.dense)
         return Sums(moments, (log_prob * chunk.counted).sum())
 
-    return fold_rows(of_chunk, rows, 2 + rows.x.shape[1])
+    return fold_rows(of_chunk, rows, 2 + rows.x.shape[1], given=(terms, frame))
 
 
 def _moments(d: Float[Array, "k d c"], weights: Float[Array, "k c"], dense: bool) -> Moments:

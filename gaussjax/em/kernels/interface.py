@@ -94,6 +94,7 @@ class Sums(NamedTuple):
     moments: Moments
     log_likelihood: Float[Array, ""]
     uncertainty: Scatter | None = None  # What gaps and noise add to the scatter.
+    tallies: Float[Array, "k t"] | None = None
 
 
 class Expectation(NamedTuple):
@@ -117,7 +118,7 @@ def expectation(sums: Sums, frame: Frame) -> Expectation:
     statistics, accurate = frame.statistics(sums.moments)
     if sums.uncertainty is not None:
         statistics = statistics.add_scatter(sums.uncertainty)
-    return Expectation(statistics, sums.log_likelihood, accurate)
+    return Expectation(replace(statistics, tallies=sums.tallies), sums.log_likelihood, accurate)
 
 
 def assign(

@@ -59,7 +59,7 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
     low_rank = isinstance(terms.scale, Factors) or frame.probe is not None
     same_shape = isinstance(terms.scale, Independent) != frame.dense
     plain = rows.complete and rows.labels is None and rows.mesh is None
-    return plain and same_shape and not low_rank and len(terms.means) > 1
+    return terms.is_gaussian and plain and same_shape and not low_rank and len(terms.means) > 1
 
 
 def init(terms: Terms, frame: Frame, data: blocks.Data) -> Memory | None:

@@ -35,7 +35,7 @@ def suits(terms: Terms, frame: Frame, complete: bool) -> bool:
     same_features = isinstance(scale, Independent) != frame.dense
     # The D² / 2 features cost the same however few components share them.
     shared = k >= 2 + d // 16 if frame.dense else k >= 2
-    return complete and not low_rank and same_features and shared
+    return terms.is_gaussian and complete and not low_rank and same_features and shared
 
 
 def is_promising(terms: Terms) -> Bool[Array, ""]:
