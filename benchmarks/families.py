@@ -121,7 +121,7 @@ def returns():
     return rows
 
 
-def test_level(n_tests=600):
+def level(n_tests=600):
     """How often the bootstrap test rejects a true null hypothesis at the 5% level."""
     rng, rows = np.random.default_rng(0), []
     draw = lambda k: rng.standard_normal(100) + 5 * rng.integers(k, size=100)
@@ -135,5 +135,5 @@ def test_level(n_tests=600):
 
 
 if __name__ == "__main__":
-    sections = ["student", "variational", "strays", "returns", "test_level"]
+    sections = ["student", "variational", "strays", "returns", "level"]
     harness.run_sections("families", sections, sys.argv[1:])

@@ -34,6 +34,11 @@ def weighted_log(weight: Array, x: Array) -> Array:
     return weight * xp.log(xp.where(weight == 0, 1, x))
 
 
+def normal_tail(z: Array) -> Array:
+    """P(Z > z) for a standard normal Z."""
+    return lax.erfc(z * 0.5**0.5) / 2
+
+
 def largest(values: Float[Array, " k *rest"]) -> Float[Array, " *rest"]:
     """The maximum along the first axis."""
     if len(values) > machine.SHORT_AXIS:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtr
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 from gaussjax.core import linalg
@@ -15,7 +14,7 @@ from gaussjax.core.arrays import Array
 from gaussjax.core.batching import for_each_value
 from gaussjax.core.display import brief, is_printable
 from gaussjax.core.naming import Names, named, nameless
-from gaussjax.core.numerics import safe_sqrt
+from gaussjax.core.numerics import normal_tail, safe_sqrt
 from gaussjax.core.pytree import cast, pytree, static, take
 from gaussjax.covariance.storage import Cholesky, Diagonal, Factors, Indices, Scalar, Storage
 from gaussjax.data import columns, inputs
@@ -158,7 +157,7 @@ class Gaussian:
         return quantiles.quantile(self, p, upper)
 
     def tail(self, x: Array, side: Array) -> Array:
-        return ndtr(side * (self.mean[0] - x) / self.variance[0] ** 0.5)
+        return normal_tail(side * (x - self.mean[0]) / self.variance[0] ** 0.5)
 
     @nameless()
     def entropy(self) -> Float[Array, ""]:

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtr
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from gaussjax.core import linalg
 from gaussjax.core.arrays import Array, namespace
 from gaussjax.core.display import brief, is_printable
 from gaussjax.core.naming import Names, named, nameless
-from gaussjax.core.numerics import normalise, safe_log
+from gaussjax.core.numerics import normal_tail, normalise, safe_log
 from gaussjax.core.pytree import all_finite, cast, is_concrete, pytree, static, take
 from gaussjax.covariance import structures
 from gaussjax.covariance.storage import Cholesky, Diagonal, Factors, Indices, Scalar, Storage
@@ -372,7 +371,7 @@ class Mixture:
         return jax.lax.scan(add, jnp.zeros_like(x), jnp.arange(self.n_components))[0]
 
     def _standard_tail(self, z: Array, k: Int[Array, ""]) -> Array:
-        return ndtr(-z)
+        return normal_tail(z)
 
     def modes(self) -> Float[Array, "... m d"]:
         """The local maxima of the density, highest first. Traced or in a batch, NaN pads them.

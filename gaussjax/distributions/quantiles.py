@@ -3,11 +3,12 @@
 A model gives `tail(x, side)`, which is P(X > x) where `side` is 1 and P(X ≤ x) where it is −1.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Float
 
@@ -16,6 +17,9 @@ from gaussjax.core.naming import nameless
 from gaussjax.core.pytree import cast
 from gaussjax.data import columns, inputs
 from gaussjax.distributions.batches import over_members, pair
+
+# Enough to widen a bracket to the end of the floats, and then to close it.
+_MOST_STEPS = 600
 
 
 def _require_one_column(model: Any) -> None:
@@ -55,24 +59,42 @@ def quantile(model: Any, p: Any, upper: bool) -> Float[Array, "..."]:
 @nameless()
 def _quantile(model: Any, mass: Array, side: Array) -> Array:
     def of_member(model: Any, mass: Array, side: Array) -> Array:
-        inner = jnp.where(mass > 0, mass, 0.5)
-        excess = lambda x: side * (inner - model.tail(x, side))
+        inner, centre = jnp.where(mass > 0, mass, 0.5), lax.stop_gradient(model.mean[0])
+        own = lax.stop_gradient(getattr(model, "components", model))
+        width = (abs(own.mean - centre) + own.variance**0.5).max()
+        excess = lambda x: side * jnp.log(inner / model.tail(x, side))
         divide = lambda linear, y: y / linear(jnp.ones_like(y))
-        x = lax.custom_root(excess, jnp.zeros_like(mass), _bisect, divide)
-        known = (mass >= 0) & jnp.isfinite(excess(jnp.zeros_like(mass)))
-        return jnp.where(known, jnp.where(mass > 0, x, side * jnp.inf), jnp.nan)
+        x = lax.custom_root(excess, jnp.full_like(mass, centre), partial(_solve, width), divide)
+        return jnp.where(mass > 0, x, jnp.where(mass == 0, side * jnp.inf, jnp.nan))
 
     return over_members(of_member, model, mass, side)
 
 
-def _bisect(rising: Any, like: Array) -> Array:
-    """The root of a rising function, a bit at a time. So it needs no bracket, and is exact."""
-    n_bits = 8 * like.dtype.itemsize
-    integer, sign = np.dtype(f"int{n_bits}"), jnp.where(rising(like) > 0, -1, 1).astype(like.dtype)
-    value = lambda bits: sign * lax.bitcast_convert_type(bits, like.dtype)
+class _Bracket(NamedTuple):
+    x: Array
+    low: Array
+    high: Array
+    step: Array  # The last one, or zero once the root is found.
+    n_steps: int | Array
 
-    def try_bit(bits: Array, bit: Array) -> tuple[Array, None]:
-        return jnp.where(sign * rising(value(bits | bit)) < 0, bits | bit, bits), None
 
-    powers = 1 << np.arange(n_bits - 2, -1, -1, dtype=integer)
-    return value(jax.lax.scan(try_bit, jnp.zeros(like.shape, integer), powers)[0])
+def _solve(width: Array, rising: Callable[[Array], Array], start: Array) -> Array:
+    """Newton's method where it gains, and otherwise widening or halving a bracket."""
+    eps = jnp.finfo(start.dtype).eps
+
+    def improve(now: _Bracket) -> _Bracket:
+        value, slope = jax.jvp(rising, (now.x,), (jnp.ones_like(start),))
+        low, high = jnp.where(value < 0, now.x, now.low), jnp.where(value > 0, now.x, now.high)
+        newton, closed = now.x - value / slope, jnp.isfinite(high - low)
+        stride = width + 4 * abs(now.x - start)
+        limit = jnp.where(closed, abs(now.step) / 2, stride)
+        gains = (low <= newton) & (newton <= high) & (abs(newton - now.x) <= limit)
+        safe = jnp.where(closed, (low + high) / 2, now.x - jnp.sign(value) * stride)
+        x = jnp.where(gains, newton, safe)
+        x = jnp.where((now.step == 0) | ((abs(value) <= 4 * eps) & ~gains), now.x, x)
+        found = (abs(value) < eps**0.6) & gains | ~(abs(x - now.x) > eps * abs(x))
+        return _Bracket(x, low, high, jnp.where(found, 0, x - now.x), now.n_steps + 1)
+
+    endless = jnp.full_like(start, jnp.inf)
+    going = lambda now: (now.step != 0).any() & (now.n_steps < _MOST_STEPS)
+    return lax.while_loop(going, improve, _Bracket(start, -endless, endless, endless, 0)).x

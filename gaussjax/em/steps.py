@@ -97,7 +97,7 @@ def m_step(
     )
     options["covariance"] = options.get("covariance") or gathered_for
     (k, d), dtype = statistics.mean.shape, statistics.mean.dtype
-    previous = cast(named(previous, None), dtype)
+    previous = inputs.converted(named(previous, None), dtype)
     request = read_request(k, d, dtype, previous, options)
     low_rank = isinstance(request.structure, LowRank)
     if not statistics.dense and (

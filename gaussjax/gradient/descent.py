@@ -1,4 +1,4 @@
-"""Runs an optax optimiser in one compiled loop, and keeps the best point that it visits."""
+"""Runs an optax optimiser in a compiled loop, and keeps the best point that it visits."""
 
 from collections.abc import Callable
 from functools import partial
@@ -40,24 +40,43 @@ class Descent(NamedTuple):
     def stalled(self) -> Array:
         return self.idle >= _PATIENCE
 
+    def is_going(self, stopping: Stopping, stochastic: bool) -> Array:
+        """Until the slope is under `tol`. With minibatches it takes all the steps."""
+        steep = (self.slope > stopping.tol) | stochastic
+        return steep & ~self.stalled & (self.n_steps <= stopping.max_iter)
 
-def descend(
-    objective: Objective,
-    point: Any,
-    optimizer: optax.GradientTransformation | None,
-    stopping: Stopping,
-    n_steps: Array,
-    history: Array,
-    wanted: Array,
-) -> Descent:
-    """Descends until the slope is under `tol`. With minibatches it takes all the steps."""
-    loss, stochastic, dtype = objective.loss, objective.stochastic, stopping.tol.dtype
+
+def solver_for(
+    optimizer: optax.GradientTransformation | None, stochastic: bool, stopping: Stopping
+) -> optax.GradientTransformationExtraArgs:
     if optimizer is None:
+        dtype = stopping.tol.dtype
         progress = lambda step: step.astype(dtype) / stopping.max_iter.astype(dtype)
         rate = lambda step: 0.02 * (1 + jnp.cos(jnp.pi * progress(step)))
         optimizer = optax.adam(rate) if stochastic else optax.lbfgs(memory_size=20)
-    solver = optax.with_extra_args_support(optimizer)
-    memory = solver.init(point)
+    return optax.with_extra_args_support(optimizer)
+
+
+def begin(point: Any, memory: Any, n_steps: Array, history: Array, wanted: Array) -> Descent:
+    """One that is not `wanted` has stalled already."""
+    infinity, idle = jnp.asarray(jnp.inf, history.dtype), jnp.int32(_PATIENCE) * ~wanted
+    memory = jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), memory)  # No weak types.
+    return Descent(point, memory, point, infinity, infinity, idle, n_steps, history)
+
+
+def descend(
+    first: Descent,
+    objective: Objective,
+    solver: optax.GradientTransformationExtraArgs,
+    stopping: Stopping,
+    pause_at: Array,
+) -> Descent:
+    loss, stochastic, dtype, memory = (
+        objective.loss,
+        objective.stochastic,
+        stopping.tol.dtype,
+        first.memory,
+    )
     searches = all(optax.tree.get(memory, name) is not None for name in ("value", "grad"))
 
     def step(now: Descent) -> Descent:
@@ -89,11 +108,5 @@ def descend(
             ),
         )
 
-    def going(now: Descent) -> Array:
-        steep = (now.slope > stopping.tol) | stochastic
-        return wanted & steep & ~now.stalled & (now.n_steps <= stopping.max_iter)
-
-    infinity = jnp.asarray(jnp.inf, dtype)
-    first = Descent(point, memory, point, infinity, infinity, jnp.int32(0), n_steps, history)
-    end = lax.while_loop(going, step, first)
-    return end._replace(slope=optax.tree.norm(jax.grad(loss)(end.best))) if stochastic else end
+    going = lambda now: now.is_going(stopping, stochastic) & (now.n_steps < pause_at)
+    return lax.while_loop(going, step, first)

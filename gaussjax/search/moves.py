@@ -13,7 +13,6 @@ from gaussjax.data.rows import Rows
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.mixture import Mixture
 from gaussjax.em.families.base import Setup
-from gaussjax.em.floor import Floor
 from gaussjax.em.run import Outcome
 from gaussjax.search.chance import Chance
 from gaussjax.search.score import collapsed, typical_variances
@@ -111,11 +110,14 @@ def lost(outcome: Outcome, setup: Setup, n_rows: Array) -> Bool[Array, " k"]:
 
 
 def restart(
-    mixture: Mixture, which: Bool[Array, " k"], sample: Rows, floor: Floor, chance: Chance
+    mixture: Mixture, which: Bool[Array, " k"], sample: Rows, setup: Setup, chance: Chance
 ) -> Mixture:
     """Seeds these components anew, as k-means++ would. The others start from their own means."""
     xp, (k, d), (points, origin) = namespace(mixture.means), mixture.means.shape, Points.of(sample)
+    floor = setup.floor
+    assert floor is not None
     unit = xp.maximum(floor.spread, floor.cell_width)
+    points = points.without_strays(unit) if setup.family.expects_strays else points
     points, kept = points.scaled(unit), (mixture.means - origin[None]) / unit[None]
     centres = seeds(points, k, chance, (kept, ~which))
     members = points.members(labels := lloyd(points, centres), k)

@@ -33,21 +33,25 @@ def capacity(k: int, d: int, structure: Structure) -> int:
 class Reservoir(NamedTuple):
     """M slots. Row n competes for slot n mod M, and wins in proportion to weight · importance.
 
-    The winner stands for its whole slot, so weighted sums over the sample are unbiased.
+    The winner stands for its slot's stake over its own importance, which is unbiased. But a plain
+    row that beats a favoured one would then weigh as hundreds. So none weighs more than its slot,
+    and the plain rows share what that leaves over.
     """
 
     rows: Rows  # With 1 / importance for weights.
     priority: Float[Array, " m"]
-    total: Float[Array, " m"]
+    totals: Float[Array, "m 2"]  # Of weight · importance, and of weight.
 
     def merge(self, other: "Reservoir") -> "Reservoir":
         winners = choose(other.priority > self.priority, other, self)
-        return winners._replace(total=self.total + other.total)
+        return winners._replace(totals=self.totals + other.totals)
 
     def sample(self, missing: bool) -> Rows:
-        return replace(
-            self.rows, weights=self.total * self.rows.counted, missing=missing
-        ).silenced()
+        (stake, weight), plainness = self.totals.T, self.rows.counted
+        own = namespace(weight).minimum(stake * plainness, weight)
+        claims = own * plainness
+        weights = own + (weight - own).sum() * safe_divide(claims, claims.sum())
+        return replace(self.rows, weights=weights, missing=missing).silenced()
 
 
 def _importance(chunk: Rows) -> Float[Array, " c"]:
@@ -86,7 +90,8 @@ def filler(size: int) -> Any:
             by_slot(priority).argmax(0).astype(np.int32)[own] * size + own, len(chunk) - 1
         )
         kept = Rows(chunk.x, 1 / importance, chunk.noise, chunk.labels).map(lambda a: a[winners])
-        return Reservoir(kept, by_slot(priority).max(0)[own], by_slot(stake).sum(0)[own])
+        totals = xp.stack([by_slot(stake).sum(0), by_slot(chunk.counted).sum(0)], 1)
+        return Reservoir(kept, by_slot(priority).max(0)[own], totals[own])
 
     return fill
 

@@ -95,7 +95,7 @@ def prepare(
     needs_prior = plan.shrinks or (is_bayesian and request.prior is None)
 
     def restart(model: Mixture, which: Array, count: Array) -> Mixture:
-        new = moves.restart(model.gaussians(), which, drawn, floor, chance.fork(-1 - count))
+        new = moves.restart(model.gaussians(), which, drawn, setup, chance.fork(-1 - count))
         return request.family.start(request.hold(new), setup)
 
     if init is not None and not needs_prior:

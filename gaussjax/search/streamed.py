@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Unpack
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from gaussjax.core import control
 from gaussjax.core.arrays import to_host
-from gaussjax.core.files import fingerprint
 from gaussjax.core.naming import named
 from gaussjax.core.pytree import Layout, is_concrete
 from gaussjax.core.status import RUNNING
@@ -92,6 +90,7 @@ def fit_stream(
             progress,
             options,
             expected_names(init, options),
+            checkpoint is not None,
         )
         init = None if init is None else read_start(init, source.d, source.dtype)
         request = read_request(k, source.d, source.dtype, init, options)
@@ -101,45 +100,32 @@ def fit_stream(
         )
 
         chance = Chance.of(key)
-        problem, drawn, digest = _survey(chance.fork(0), source, request, k, checkpoint is not None)
+        problem, drawn = _survey(chance.fork(0), source, request, k)
         prepared = solver.prepare(
             chance.fork(1), drawn, problem, init, n_runs, solver.Plan(k, shrinks=shrinks)
         )
-        asked = (
-            k,
-            request.structure.name,
-            method,
-            stopping.accelerate,
-            criterion,
-            source.missing,
-            shrinks,
-        )
-        identity = fingerprint(
-            digest,
-            chance,
-            asked,
-            n_runs,
-            str(jax.tree.map(np.ndim, (init, request))),
-            init,
-            request,
-        )
+        asked = {
+            "rows": {name: digest.hexdigest() for name, digest in source.digests.items()},
+            "model": (k, source.d, request.structure.name, type(request.family).__name__),
+            "tails": getattr(request.family, "tails", None),
+            "run": (method, stopping.accelerate, criterion, source.missing, shrinks, n_runs),
+            "given": (chance, init, request),
+        }
+        identity = checkpoints.identify(asked)
         passes = _Passes(problem, drawn, prepared, stopping, method, checkpoint, identity)
         return named(control.delivered(run.report(passes.make(), problem)), source.names)
 
 
-def _survey(
-    chance: Chance, source: Source, request: Request, k: int, digesting: bool
-) -> tuple[Problem, Rows, bytes]:
-    """The first pass: checks the rows, draws the sample, and if asked digests all that it reads."""
+def _survey(chance: Chance, source: Source, request: Request, k: int) -> tuple[Problem, Rows]:
+    """The first pass: checks the rows and draws the sample."""
     size = sample.capacity(k, source.d, request.structure)
-    source.digest = b"" if digesting else None
     found, reservoir = blocks.survey(_both(size), source.data(), _merge_both, chance, fewest=size)
     source.missing = (
         bool(found.has_nan) if source.options.get("missing") is None else source.missing
     )
     problem = Problem.of(source.data(), request, to_host(found))
     census.refuse(problem.faults(k), source.names)
-    return problem, to_host(reservoir).sample(source.missing), source.digest or b""
+    return problem, to_host(reservoir).sample(source.missing)
 
 
 @cache

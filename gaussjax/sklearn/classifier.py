@@ -1,5 +1,6 @@
 """Classifies by Bayes' rule, with a mixture for each class."""
 
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -20,6 +21,7 @@ from gaussjax.data import inputs
 from gaussjax.distributions.conjugate import MixturePrior, NormalInverseWishart
 from gaussjax.distributions.mixture import Mixture
 from gaussjax.em.steps import e_step, m_step
+from gaussjax.search.search import N_VIEWS
 from gaussjax.search.selection import select
 from gaussjax.sklearn.base import STRUCTURES, precision_for, read_rows
 
@@ -97,7 +99,7 @@ class MixtureClassifier(ClassifierMixin, BaseEstimator):
         each = max(structures.resolve(self.covariance_type).fewest_rows(rows.shape[1]), 3)
         counts = [k for k in counts if k * each <= len(rows)] or [max(len(rows) // each, 1)]
         try:
-            return select(key, rows, counts, self.covariance_type).fit.mixture
+            return select(key, rows, counts, self.covariance_type, n_init=N_VIEWS).fit.mixture
         except ValueError as error:
             raise ValueError(f"In class {label}: {error}") from None
 
@@ -118,7 +120,11 @@ class MixtureClassifier(ClassifierMixin, BaseEstimator):
         return np.nan_to_num(errors, nan=np.inf)
 
     def _log_joint(self, mixtures: list[Mixture], x: np.ndarray) -> np.ndarray:
-        return np.stack(to_host([m.log_prob(x) for m in mixtures]), 1) + np.log(self.class_prior_)
+        """From one query of all the classes' components together."""
+        both, sizes = to_host(mixtures), [m.n_components for m in mixtures]
+        both = jax.tree.map(lambda *a: np.concatenate(a), *both)
+        both = replace(both, weights=both.weights * np.repeat(self.class_prior_, sizes))
+        return np.logaddexp.reduceat(np.asarray(both.log_joint(x)), np.cumsum([0, *sizes[:-1]]), 1)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """ln p(class | x)."""

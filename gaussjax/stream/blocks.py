@@ -48,7 +48,7 @@ def as_fields(batch: Any, names: Names) -> Block:
 
 
 def blocks(batches: Batches, size: int, names: Names) -> Iterator[Block]:
-    """One pass over the stream. The last block is padded with rows of zero weight."""
+    """One pass over the stream. The last block may be short."""
     pieces: list[Block] = []
     room, first = size, None
     for batch in batches():
@@ -70,8 +70,7 @@ def blocks(batches: Batches, size: int, names: Names) -> Iterator[Block]:
                 yield _join(pieces)
                 pieces, room = [], size
     if pieces:
-        padding = {name: np.zeros((room, *a.shape[1:]), a.dtype) for name, a in pieces[0].items()}
-        yield _join([*pieces, padding])
+        yield _join(pieces)
 
 
 def _join(pieces: list[Block]) -> Block:

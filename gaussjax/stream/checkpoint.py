@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from gaussjax.core.files import require_path, write_atomically
+from gaussjax.core.files import fingerprint, require_path, write_atomically
 from gaussjax.distributions.mixture import Mixture
 
 T = TypeVar("T")
@@ -26,6 +26,12 @@ _REMEDY = "Delete it to start again, or pass another path."
 
 def _named(prefix: str, tree: Any) -> dict[str, Any]:
     return {prefix + jax.tree_util.keystr(path): a for path, a in jax.tree.leaves_with_path(tree)}
+
+
+def identify(asked: dict[str, Any]) -> bytes:
+    """By the names and values of the leaves alone, so that a later release finds the same."""
+    entries = _named("", asked)
+    return fingerprint(sorted(entries), entries)
 
 
 class Saved(NamedTuple):

@@ -1,5 +1,6 @@
 """A stream of batches as blocks of rows, which can be gone over again and again."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from gaussjax.core.arrays import aligned
-from gaussjax.core.files import fingerprint
 from gaussjax.core.naming import Names
 from gaussjax.core.progress import with_progress
 from gaussjax.data import inputs
-from gaussjax.data.blocks import Blocks
+from gaussjax.data.blocks import Blocks, padded
 from gaussjax.data.columns import names_of
 from gaussjax.data.reading import read_rows
 from gaussjax.data.rows import Rows
@@ -33,6 +33,7 @@ class Source:
         progress: bool,
         options: Options,
         names: Names,
+        digesting: bool,
     ) -> None:
         if not callable(batches):
             raise TypeError("The data is read many times. Pass a function that starts a new pass.")
@@ -54,20 +55,22 @@ class Source:
         self.size = fitting if size is None else inputs.count(size, "block_size")
         self.batches, self.progress, self.options = batches, progress, options
         self.missing, self.weight = options.get("missing") is not False, None
-        self.digest: bytes | None = None  # If it is not None, the first pass folds every block in.
-        first = {
-            name: np.zeros_like(a, shape=(self.size, *a.shape[1:])) for name, a in fields.items()
-        }
-        self._like = self._rows(first)
+        # If there are any, the first pass folds each field in, whatever the size of the blocks.
+        self.digests: dict[str, Any] = {name: hashlib.sha256() for name in fields if digesting}
+        self._like = self._rows({name: np.zeros_like(a[:0]) for name, a in fields.items()})
 
     def data(self) -> Blocks:
         return Blocks(self, replace(self._like, missing=self.missing))
 
     def _rows(self, block: blocks.Block) -> Rows:
-        x = block.pop("x")
-        options: Any = {name: self.options.get(name) for name in ("chunk_size", "mesh")} | block
-        x = x if self.weight is None else aligned(x, len(x), self.dtype)  # It is checked only once.
-        return read_rows(x, self.dtype, self.names, missing=self.missing, **options)
+        """In a block of the full size. Padding costs no time, except on a mesh."""
+        options: Any = {name: self.options.get(name) for name in ("chunk_size", "mesh")}
+        n = len(block["x"]) if options["mesh"] is None else self.size
+        if self.weight is not None:  # Its precision is checked only once.
+            block["x"] = aligned(block["x"], n, self.dtype)
+        options |= {name: aligned(a, max(n, 1)) for name, a in block.items()}
+        rows = read_rows(options.pop("x"), self.dtype, self.names, missing=self.missing, **options)
+        return rows if rows.mesh else padded(rows, self.size)
 
     def __iter__(self) -> Iterator[Rows]:
         """One pass. A stream that changes between passes would give a wrong fit, and is refused."""
@@ -76,8 +79,8 @@ class Source:
             blocks.blocks(self.batches, self.size, self.names), self.progress, f"blocks ({label})"
         ):
             weight += block["sample_weight"].sum(dtype=np.float64)
-            if self.weight is None and self.digest is not None:
-                self.digest = fingerprint(np.frombuffer(self.digest, np.uint8), block)
+            for name, digest in self.digests.items() if self.weight is None else ():
+                digest.update(np.ascontiguousarray(block[name], self.dtype))
             yield self._rows(block)
         if self.weight is None and weight == 0:
             raise ValueError(
