@@ -26,6 +26,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.em
 
 bench-all: bench
+	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.queries
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.algebra

@@ -6,6 +6,8 @@ nav:
   - Mixtures and EM: mixtures.md
   - What fit does: fitting.md
   - Richer models: models.md
+  - Heavy tails and an unknown K: families.md
+  - Recipes: recipes.md
   - Gradients: gradients.md
   - Scale: scale.md
   - Files and plots: files-and-plots.md

@@ -1,113 +1,99 @@
-"""What the defaults find, beside scikit-learn and mclust. It needs the reference data.
+"""What the default fit finds, beside scikit-learn's."""
 
-    python -m benchmarks.quality [SECTION ...]
-
-GAUSSJAX_SHARED names the folder that holds `hard_inputs.py` and `reference/`.
-"""
-
-import json
-import os
 import sys
-import time
 import warnings
-from pathlib import Path
 
 import jax
 import numpy as np
+from sklearn import datasets
+from sklearn.metrics import adjusted_rand_score
+from sklearn.mixture import GaussianMixture
+from sklearn.model_selection import train_test_split
 
 import gaussjax as gj
 from benchmarks import harness
 
-SHARED = Path(os.environ.get("GAUSSJAX_SHARED", "../shared"))
+# The last column of a table, as real ones have them.
+QUIRKS = [
+    lambda rng, x: rng.normal(size=len(x)),
+    lambda rng, x: rng.random(len(x)) < 0.02,
+    lambda rng, x: rng.geometric(0.5, len(x)),
+    lambda rng, x: rng.choice([0.99, 1.49, 4.99], len(x), p=[0.6, 0.3, 0.1]),
+    lambda rng, x: rng.normal(size=len(x)).clip(0, None),
+    lambda rng, x: x[:, 0].round(2),
+]
 
 
-def reference(name):
-    return json.loads((SHARED / "reference" / f"{name}.json").read_text())
+def table(seed):
+    """2 to 8 clusters, at least 6 deviations apart, with 15 to 200 rows each in 3 to 30 columns."""
+    rng = np.random.default_rng(seed)
+    k, d = rng.integers(2, 9), rng.choice([2, 5, 11, 29])
+    labels = rng.integers(k, size=k * rng.choice([15, 50, 200]))
+    centres = rng.normal(size=(k, d))
+    gaps = np.linalg.norm(centres[:, None] - centres, axis=2)[np.triu_indices(k, 1)]
+    x = centres[labels] * rng.uniform(6, 10) / gaps.min()
+    x += rng.uniform(0.6, 1.3, (k, d))[labels] * rng.normal(size=x.shape)
+    return np.c_[x, QUIRKS[seed % len(QUIRKS)](rng, x)], labels, k
 
 
-def dataset(name):
-    return np.genfromtxt(
-        SHARED / f"reference/data/{name}.csv", delimiter=",", skip_header=1, ndmin=2
-    )
-
-
-def is_sound(mixture, x):
-    """The reference's own rule: enough rows in each component, and no eigenvalue near zero."""
-    fewest, spread = 3 if x.shape[1] == 1 else 2 * (x.shape[1] + 1), x.std(0)
-    thinnest = np.linalg.eigvalsh(np.asarray(mixture.covariances) / spread / spread[:, None]).min()
-    return bool(thinnest >= 1e-4 and mixture.weights.min() * len(x) > fewest - 0.05)
-
-
-def hard_inputs():
-    sys.path.insert(0, str(SHARED))
-    import hard_inputs as cases
-
+def tables(count=300):
+    """Adjusted Rand indices. A table is lost or won by a margin of 0.15."""
     warnings.simplefilter("ignore")
-    by_seed, rows = {seed: cases.cases(seed) for seed in cases.SEEDS}, []
-    for name in by_seed[0]:
-        row = {"case": name}
-        for library, fitter in cases.FITTERS.items():
-            faults = (cases.fault(case[name], fitter, seed) for seed, case in by_seed.items())
-            row[library] = next(filter(None, faults), "ok")
-        rows.append(row)
+    rows = []
+    for kind in ("full", "diag", "tied"):
+        scores = []
+        for seed, (x, labels, k) in enumerate(map(table, range(count))):
+            ours = gj.fit(jax.random.key(seed), x, k, covariance=kind).mixture.predict(x)
+            theirs = GaussianMixture(k, covariance_type=kind, random_state=seed).fit_predict(x)
+            scores.append([adjusted_rand_score(labels, found) for found in (ours, theirs)])
+        ours, theirs = np.transpose(scores)
+        counts = {
+            "lost": int((ours < theirs - 0.15).sum()),
+            "won": int((ours > theirs + 0.15).sum()),
+        }
+        priced = np.arange(count) % len(QUIRKS) == 3
+        counts["lost with prices"] = int((priced & (ours < theirs - 0.15)).sum())
+        means = {"mean": f"{ours.mean():.3f}", "scikit-learn's": f"{theirs.mean():.3f}"}
+        rows.append({"covariance": kind} | counts | means)
     return rows
 
 
-def optima():
+def many_clusters():
+    """Clear clusters on a grid, in 100,000 rows: those with no component, and a warm fit's time."""
     rows = []
-    for known in reference("optima"):
-        x = dataset(known["data"])
-        fits = [gj.fit(jax.random.key(seed), x, known["n_components"]) for seed in range(21)]
-        median = float(np.median([fit.log_likelihood for fit in fits]))
-        rows.append(
-            known
-            | {"gaussjax": median, "unsound of 21": sum(not is_sound(f.mixture, x) for f in fits)}
-        )
-        jax.clear_caches()
-    return rows
-
-
-def structures():
-    """All 14 from mclust's starts: the log-likelihood that EM reaches, less mclust's."""
-    jax.config.update("jax_enable_x64", True)
-    rows = []
-    for name, known in reference("em").items():
-        x, labels, row = dataset(name), np.array(known["start_labels"]), {"data": name}
-        parts = [gj.Statistics.from_data(x, labels == k) for k in range(known["n_components"])]
-        seen = jax.tree.map(lambda *a: np.stack(a), *parts)
-        for kind, theirs in known["structures"].items():
-            fit = gj.run_em(gj.m_step(seen, covariance=kind), x, 5000, 1e-6)
-            assert fit.n_parameters == theirs["n_parameters"]
-            row[kind] = round(float(fit.log_likelihood) - theirs["log_likelihood"], 2) + 0.0
-            if kind in ("VVV", "EEE", "VVI", "VII"):
-                by_gradient = gj.optimize(gj.m_step(seen, covariance=kind), x)
-                row[f"{kind}, L-BFGS"] = (
-                    round(float(by_gradient.log_likelihood - fit.log_likelihood), 2) + 0.0
+    for k, seeds in ((100, 5), (1000, 1)):
+        centres, row = 10.0 * np.c_[np.divmod(np.arange(k), round(k**0.5))], {"K": k}
+        fitters = {
+            "gaussjax": lambda x, seed, k=k: gj.fit(jax.random.key(seed), x, k).mixture.means,
+            "sklearn": lambda x, seed, k=k: GaussianMixture(k, random_state=seed).fit(x).means_,
+        }
+        for name, fit in fitters.items():
+            missed, times = [], []
+            for seed in range(seeds):
+                rng, found = np.random.default_rng(seed), []
+                x = centres[rng.integers(k, size=100_000)] + rng.standard_normal((100_000, 2))
+                times.append(harness.seconds(lambda: found.append(np.asarray(fit(x, seed)))))  # noqa: B023
+                missed.append(
+                    int((np.linalg.norm(centres[:, None] - found[0], axis=2).min(1) > 2).sum())
                 )
+            row |= {f"{name} missed": str(missed), f"{name}, s": float(np.median(times))}
         rows.append(row)
-        jax.clear_caches()
     return rows
 
 
-def selection():
-    """K = 1 to 9 in all 14 structures, as mclust searches by default."""
+def shrinkage():
+    """Held-out nats a row with prior="auto", less scikit-learn's at its best ridge in hindsight."""
+    warnings.simplefilter("ignore")
     rows = []
-    for name, known in reference("selection").items():
-        x = dataset(name)
-        best = gj.select(jax.random.key(0), x, covariance="all" if x.shape[1] > 1 else ["E", "V"])
-        rows.append(
-            {
-                "data": name,
-                "mclust": f"{known['structure']}, {known['n_components']}",
-                "mclust's BIC": known["bic"],
-                "gaussjax": f"{best.covariance}, {best.n_components}",
-                "BIC": float(best.fit.bic),
-                "status": gj.Status(int(best.fit.status)).name,
-                "floored": int(best.fit.floored.sum()),
-                "least rows": float(best.fit.mixture.weights.min() * len(x)),
-            }
-        )
-        jax.clear_caches()
+    for name, k in (("digits", 10), ("wine", 3), ("breast_cancer", 2)):
+        data, gains = getattr(datasets, f"load_{name}")().data, []
+        for seed in range(8):
+            x, held = train_test_split(data, random_state=seed)
+            ours = gj.fit(jax.random.key(seed), x, k, prior="auto").mixture.log_prob(held).mean()
+            ridges = (GaussianMixture(k, reg_covar=10.0**e, random_state=0) for e in range(-7, 1))
+            gains.append(float(ours) - max(model.fit(x).score(held) for model in ridges))
+        found = {"mean": np.mean(gains), "least": min(gains), "most": max(gains)}
+        rows.append({"data": name, "K": k} | found)
     return rows
 
 
@@ -136,20 +122,6 @@ def acceleration():
     return rows
 
 
-def selection_time():
-    """K = 1 to 9 over the four common types on Old Faithful, with compilation."""
-    start = time.perf_counter()
-    gj.select(jax.random.key(0), dataset("faithful"))
-    return [{"s": time.perf_counter() - start}]
-
-
 if __name__ == "__main__":
-    sections = [
-        "hard_inputs",
-        "optima",
-        "structures",
-        "selection",
-        "acceleration",
-        "selection_time",
-    ]
+    sections = ["tables", "many_clusters", "shrinkage", "acceleration"]
     harness.run_sections("quality", sections, sys.argv[1:])

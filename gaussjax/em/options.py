@@ -19,8 +19,8 @@ from gaussjax.em.request import Frozen, Request
 ROW_OPTIONS = ("sample_weight", "noise", "labels", "missing", "chunk_size", "mesh")
 _PARTS = ("weights", "means", "covariances")
 
-# About this many arrays the size of all the covariances are alive at once in a step.
-_COPIES = 12
+# A fit plans for 15.5 arrays the size of all the covariances, and its start and result are two more.
+_COPIES = 18
 
 
 class Options(TypedDict, total=False):

@@ -30,11 +30,11 @@ def with_shrinkage(
 ) -> Setup:
     """`setup`, with the prior that best explains this fit.
 
-    The prior now keeps components from ties. So the floor need allow only for half a row in N that
+    The prior now keeps components from ties. So the floor need allow only for one row in N that
     lies a step away, and not for every row lying anywhere in its cell.
     """
     assert setup.floor is not None
-    floor, share = setup.floor, (6 / n_rows).clip(max=1)
+    floor, share = setup.floor, (12 / n_rows).clip(max=1)
     floor = replace(floor, on_grid=share * floor.on_grid, at_tie=share * floor.at_tie)
     setup = replace(setup, floor=floor)
     data = cut(sample, setup.request, found.model.n_components)
