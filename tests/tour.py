@@ -3,7 +3,6 @@
 Every call is checked against the shapes in its signature on the way.
 """
 
-import os
 import signal
 import threading
 
@@ -51,7 +50,7 @@ def ctrl_c_stops_a_run_that_would_take_hours():
     for n in (100, 100_000):
         x = blobs(0, CENTRES, (n,) * 3)[0].astype(np.float32)
         start = gj.fit(KEY, x, 3).mixture
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
             gj.run_em(start, x, 10**9)
 

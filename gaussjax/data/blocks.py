@@ -89,7 +89,7 @@ def cut(rows: Rows, work: float, floats_out: int = 0) -> Data:
     if not machine.is_cpu():  # Blocks are large there, so a few sizes keep the padding modest.
         size = min(size, 4 ** math.ceil(math.log(max(n, machine.SMALL_ROWS), 4)))
     lanes = (
-        min(machine.cores(), math.ceil(n * work / machine.SMALL_WORK)) if machine.is_cpu() else 1
+        math.ceil(min(machine.cores(), n * work / machine.SMALL_WORK)) if machine.is_cpu() else 1
     )
     each = _STRIDE * math.ceil(n / (lanes * math.ceil(n / size / lanes)) / _STRIDE)
     blocks = [padded(rows, size, first, min(each, n - first)) for first in range(0, n, each)]

@@ -30,7 +30,6 @@ from gaussjax.data.statistics import Statistics
 from gaussjax.distributions import (
     conditioning,
     modes,
-    padding,
     quantiles,
     queries,
     reduction,
@@ -303,10 +302,11 @@ class Mixture:
 
     def padded(self, count: int) -> Self:
         """The same density with this many components, of which the new ones weigh nothing."""
-        weights = padding.with_zeros(self.weights, count)
-        return replace(
-            self.map_components(lambda a: padding.repeat_last(a, count)), weights=weights
-        )
+        if count == self.n_components:
+            return self
+        index = np.minimum(np.arange(count), self.n_components - 1)
+        grown = self.map_components(lambda a: np.asarray(a)[index])
+        return replace(grown, weights=grown.weights * (np.arange(count) == index))
 
     def sample_with_labels(
         self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()

@@ -4,10 +4,8 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from gaussjax.core import machine
-from gaussjax.core.arrays import Array
 
 T = TypeVar("T")
 
@@ -28,9 +26,3 @@ def repeat_last(tree: T, count: int) -> T:
         return np.asarray(leaf)[np.minimum(np.arange(count), len(leaf) - 1)]
 
     return jax.tree.map(lambda leaf: leaf if len(leaf) == count else grown(leaf), tree)
-
-
-def with_zeros(weights: Float[Array, " k"], count: int) -> Float[Array, " count"]:
-    """Weights, with none for the components that are added."""
-    spare = count - len(weights)
-    return np.append(weights, np.zeros_like(weights, shape=spare)) if spare else weights

@@ -88,7 +88,8 @@ def _carefully(
 ) -> tuple[Expectation, Any]:
     rows = blocks.like(data)
     on_cpu = pruned if prunes(terms, frame, data) else centred
-    elsewhere = fused if fused.suits(terms, frame, rows.complete) else centred
+    is_tiny = rows.is_small and rows.length is not None  # Not even worth tracing another kernel.
+    elsewhere = fused if fused.suits(terms, frame, rows.complete) and not is_tiny else centred
     by = lambda kernel: partial(kernel.expect, terms, frame, data, memory)
     if control.is_plain() or on_cpu is elsewhere:
         return by(on_cpu if machine.is_cpu() else elsewhere)()

@@ -19,7 +19,7 @@ from gaussjax.em.request import Frozen, Request
 ROW_OPTIONS = ("sample_weight", "noise", "labels", "missing", "chunk_size", "mesh")
 _PARTS = ("weights", "means", "covariances")
 
-# A fit plans for 15.5 arrays the size of all the covariances, and its start and result are two more.
+# A fit plans for 15.5 arrays the size of all the covariances, and its start and result add two.
 _COPIES = 18
 
 

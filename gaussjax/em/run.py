@@ -14,7 +14,7 @@ from gaussjax.core.arrays import Array, namespace
 from gaussjax.core.progress import Counter
 from gaussjax.core.pytree import Layout, choose, ravel, take
 from gaussjax.core.status import RUNNING, Status, first_flagged, is_sound
-from gaussjax.data import blocks
+from gaussjax.data import blocks, repeats
 from gaussjax.data.rows import Rows
 from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.gaussian import Gaussian
@@ -29,6 +29,9 @@ from gaussjax.iterate.stopping import Stopping, default_tol
 
 # A fit that stopped within this many times the default tolerance has the derivative of its limit.
 _NEAR_ENOUGH = 30
+
+# A run that may take this many steps repays looking for rows that repeat.
+_WORTH_MERGING = 5
 
 Watcher = Callable[[driver.Run], None]
 
@@ -161,6 +164,9 @@ def converge(
     start, k, small = outcome.following, outcome.following.n_components, is_small(data)
     if small:
         start, setup = _padded(start, data, setup)
+    elif isinstance(data, blocks.Blocks) and data.source and stopping.max_iter >= _WORTH_MERGING:
+        distinct = repeats.merged(data.source)
+        data = data if distinct is None else blocks.cut(distinct, np.inf)
     layout = Layout.of(start)
     memory = None if small else update.first_memory(layout, ravel(start), data, setup)
     run = _as_run(outcome, start, stopping, memory)

@@ -37,11 +37,14 @@ _SHAKE_STEPS = 3
 # In nats for each row: a score this near the best is the same optimum, and one this near a rival.
 _SAME, _RIVAL = 2e-4, 0.2
 
+# A gain of under this many nats in all is kept, but gives the search no new patience.
+_NOTABLE = 1
+
 # The search ends after this many runs with nothing better, and waits this many more for each rival.
 _PATIENCE, _PER_RIVAL = 3, 3
 
 # Its patience is also bounded by the multiplications in one step of all those runs.
-_WORK, _MOST_PATIENCE = 1e7, 30
+_WORK, _MOST_PATIENCE = 1e7, 21
 
 # Without a rival it waits for this many times fewer.
 _CHEAP = 100
@@ -191,7 +194,7 @@ def search(
             now.n_runs + 1,
             *choose(better, (found, new), (now.best, old)),
             top,
-            xp.where(better, 0, now.idle + 1).astype(np.int32),
+            xp.where(better & ~(abs(gain) * n_rows < _NOTABLE), 0, now.idle + 1).astype(np.int32),
             now.rivals + is_rival.astype(np.int32),
         )
 

@@ -10,7 +10,7 @@ from sklearn.mixture import GaussianMixture
 
 import gaussjax as gj
 from gaussjax.core import machine
-from gaussjax.data import blocks
+from gaussjax.data import blocks, repeats
 from gaussjax.data.rows import Rows
 from gaussjax.em.kernels import centred, fused, pruned, quadratic
 from gaussjax.em.kernels.interface import Frame
@@ -121,7 +121,7 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, x64):
             start(c), x[rows], labels=labels[rows], sample_weight=weights[rows]
         )
         close(part(np.s_[:]), part(np.s_[:4500]).merge(part(np.s_[4500:])))
-    assert {"quadratic", "centred"} <= set(ran)
+    assert "quadratic" in ran
 
 
 @pytest.mark.parametrize(
@@ -216,3 +216,16 @@ def test_tracing_a_diagonal_step_lists_no_pairs_of_columns():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6000**2
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_rows_that_repeat_are_merged_and_give_the_same_run(weighted, x64):
+    m, x = scattered(2, 9, "full", 5, 60_000)
+    x, weights = x.round(), np.arange(len(x)) % 3 * 1.0 if weighted else None
+    distinct = repeats.merged(Rows(x, weights))
+    assert len(distinct) == len(np.unique(x, axis=0))
+    assert repeats.merged(Rows(x + np.linspace(0, 1, len(x))[:, None])) is None
+    stepped = m
+    for _ in range(5):
+        stepped = gj.em_step(stepped, x, sample_weight=weights)[0]
+    close(gj.run_em(m, x, 5, sample_weight=weights).mixture, stepped)

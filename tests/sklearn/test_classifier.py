@@ -20,9 +20,9 @@ def test_held_out_digits_score_98_in_100():
 def test_each_class_has_its_own_k_in_any_units_and_with_gaps():
     x, groups = blobs(0, CENTRES)
     y = np.array(["one", "two", "two"])[groups]
-    model = MixtureClassifier(random_state=0).fit(x, y)
+    model = MixtureClassifier((1, 2, 3), random_state=0).fit(x, y)
     assert model.n_components_.tolist() == [1, 2]
-    scaled = MixtureClassifier(random_state=0).fit(x * [1e-6, 1e3], y)
+    scaled = MixtureClassifier((1, 2, 3), random_state=0).fit(x * [1e-6, 1e3], y)
     close(scaled.predict_proba(x * [1e-6, 1e3]), model.predict_proba(x), 1e-4)
     assert model.predict([[np.nan, 11], [0, 0]]).tolist() == ["two", "one"]
 
