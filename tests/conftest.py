@@ -1,4 +1,6 @@
+import gc
 import os
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,6 +11,12 @@ if version("jaxlib").startswith("0.10."):
 os.environ["XLA_FLAGS"] = f"{FAST_COMPILE} --xla_force_host_platform_device_count=8"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["MPLBACKEND"] = "Agg"
+
+# The workers and the notebooks inherit this folder, and so compile each program once among them.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+gc.set_threshold(50_000)  # Tracing makes many objects that live long.
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
@@ -54,10 +62,10 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def _forget_programs():
     """Each compiled kernel is a memory mapping, and a process may hold only so many."""
     yield
     maps = Path("/proc/self/maps")
-    if not maps.exists() or maps.read_bytes().count(b"\n") > 25_000:
+    if not maps.exists() or maps.read_bytes().count(b"\n") > 20_000:
         jax.clear_caches()

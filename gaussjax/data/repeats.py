@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gaussjax.core import machine
+from gaussjax.core.arrays import Array
 from gaussjax.data.rows import Rows
 
 # Merging costs about one pass. It is tried if this share of the rows in a sample repeat there, and
@@ -12,9 +13,9 @@ from gaussjax.data.rows import Rows
 _WORTH_TRYING, _STRIDE = 0.08, 31
 
 
-def _hashes(x: np.ndarray) -> np.ndarray:
+def _hashes(x: Array) -> np.ndarray:
     """32 bits for each row. Rows are still compared, so a collision costs only time."""
-    words = np.ascontiguousarray(x).view(np.uint32)
+    words = np.add(x, 0, order="C").view(np.uint32)  # Adding turns −0 into 0.
     found = np.zeros(len(x), np.uint32)
     for column in words.T:
         found ^= column

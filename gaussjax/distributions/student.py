@@ -13,7 +13,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from gaussjax.core.arrays import Array
 from gaussjax.core.naming import named
-from gaussjax.core.pytree import cast, pytree
+from gaussjax.core.pytree import leading, pytree
 from gaussjax.covariance.storage import Indices
 from gaussjax.data import inputs
 from gaussjax.data.rows import Rows
@@ -53,7 +53,8 @@ class StudentT:
     def log_prob(self, x: Any) -> Float[Array, "..."]:
         """The log-density."""
         distance = (self.gaussian.whiten(x) ** 2).sum(-1)
-        dof, log_det = cast((self.dof, self.gaussian.scale.log_det), distance.dtype)
+        own = (self.dof, self.gaussian.scale.log_det)
+        dof, log_det = (leading(a, distance).astype(distance.dtype) for a in own)
         return log_student(self.gaussian.n_features, log_det, distance, 1 / dof)
 
 
@@ -129,7 +130,7 @@ class StudentMixture(Mixture):
 
     def component(self, index: int) -> Any:
         """One of the K laws, as a `StudentT`."""
-        return StudentT(super().component(index), self.degrees_of_freedom[index])
+        return StudentT(super().component(index), self.degrees_of_freedom[..., index])
 
     def terms(self) -> StudentTerms:
         return StudentTerms(**vars(super().terms()), eta=1 / self.degrees_of_freedom)

@@ -133,9 +133,9 @@ def begin(start: Mixture, data: blocks.Data, setup: Setup, status: Any = RUNNING
     same_storage = Layout.of(take(start.components.scale, slice(1))) == Layout.of(wanted)
     if same_storage and (start.structure == structure or setup.floor is None):
         return Outcome.at(replace(start, structure=structure), status)
-    start, _, log_likelihood, status = checked_step(start, data, setup, status)
-    begun = Outcome.at(start, status)
-    history = begun.history + control.constant(log_likelihood)
+    following, _, log_likelihood, status = checked_step(start, data, setup, status)
+    begun = Outcome.at(following, status)
+    history = begun.history + control.constant(setup.family.score(log_likelihood, start, setup))
     return begun._replace(n_passes=xp.asarray(1, np.int32), history=history)
 
 

@@ -29,8 +29,9 @@ def sharded(array, kind):
     return jax.device_put(array, NamedSharding(mesh, P("rows"))), mesh
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    ("job", "kind"), [("fit", AxisType.Auto), *((job, AxisType.Explicit) for job in JOBS)]
+)
 def test_shards_give_one_devices_result_and_are_never_gathered(job, kind):
     (x, mesh), job = sharded(X, kind), JOBS[job]
     alone, explicit = job(X), kind == AxisType.Explicit

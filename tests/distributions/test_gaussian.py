@@ -169,7 +169,7 @@ def test_many_rows_of_values_factorise_once():
     assert program.count("geqrf") == 1
     assert "stablehlo.while" not in program.split("geqrf")[0].split("func.func")[-1]
     with pytest.raises(ValueError, match="vmap"):
-        g.condition([2, 0], rows).log_prob(rows)
+        gj.kl_divergence(g.condition([2, 0], rows), g.marginal([1, 3]))
 
 
 @every_storage

@@ -32,7 +32,7 @@ def test_the_implicit_derivative_matches_a_refit_and_unrolling(x64):
 
 
 def test_the_derivative_of_a_default_fit_in_both_precisions():
-    through = lambda x: summary(gj.fit(KEY, x, 2))
+    through = lambda x, **options: summary(gj.fit(KEY, x, 2, **options))
     single = jax.grad(through)(X)
     with jax.enable_x64():
         step = lambda m, x: gj.em_step(m, x)[0]
@@ -42,7 +42,7 @@ def test_the_derivative_of_a_default_fit_in_both_precisions():
             return summary(gj.run_em(m, x, 0, derivative="unrolled"))
 
         exact = np.asarray(jax.grad(unrolled)(X))
-        close(jax.grad(through)(X), exact, 1e-4)
+        close(jax.grad(lambda x: through(x, init=from_labels(X, GROUPS)))(X), exact, 1e-4)
     close(single, exact, 0.01)
 
 
