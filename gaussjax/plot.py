@@ -78,7 +78,8 @@ class _Scene:
         share = f"({self.mixture.probabilities[k]:.0%})"
         if k == self.mixture.n_components:
             return {"color": _STRAY, "label": f"background {share}"}
-        return {"color": f"C{k}", "label": f"component {k} {share}"}
+        alone = len(self.mixture.probabilities) == 1
+        return {"color": f"C{k}"} | ({} if alone else {"label": f"component {k} {share}"})
 
     def label(self, ax: Any, i: int, j: int | None) -> Any:
         # A name such as "cost in $ or $k" is text, and not mathematics.

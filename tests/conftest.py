@@ -67,5 +67,5 @@ def _forget_programs():
     """Each compiled kernel is a memory mapping, and a process may hold only so many."""
     yield
     maps = Path("/proc/self/maps")
-    if not maps.exists() or maps.read_bytes().count(b"\n") > 20_000:
+    if not maps.exists() or maps.read_bytes().count(b"\n") > 12_000:
         jax.clear_caches()

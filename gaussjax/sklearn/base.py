@@ -148,9 +148,10 @@ class Estimator(DensityMixin, BaseEstimator):
             problem = read(x, int(self.n_components), options, names=names).problem
             before = total * getattr(self, "_bound_before", -np.inf)
             before, unit = before if resume and not n_past else -np.inf, self._unit(total)
-            best, setup = None, None
+            best, setup, seed = None, None, 0
             for number, start in enumerate(starts or [None] * (self.n_init or 1)):
-                seed = random.randint(2**31 - 1)
+                # The second start is the default's own search, so that several are never worse.
+                seed = seed if number == 1 else random.randint(2**31 - 1)
                 new, own = one_run(self, problem, start, seed, number, before, unit / total)
                 # More runs can thus only raise the bound, and a collapse never ousts a sound fit.
                 if best is None or (

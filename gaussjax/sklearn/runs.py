@@ -57,9 +57,11 @@ def one_run(
     if start is None or not textbook:
         # A repair builds on another run's steps, so a short budget allows only fresh starts.
         short = e.max_iter < search.Effort().most_steps
-        # Of several starts, the second is the whole search, so they are no worse than the default.
-        n_runs = 1 if e.n_init and number != 1 else search.N_VIEWS if short else -1
-        effort = search.Effort(number % search.N_VIEWS, min(e.max_iter, search.Effort().most_steps))
+        alone = e.n_init and number != 1
+        n_runs, first = (
+            (1, number % search.N_VIEWS) if alone else (search.N_VIEWS if short else -1, 0)
+        )
+        effort = search.Effort(first, min(e.max_iter, search.Effort().most_steps))
         chance, plan = Chance(np.uint32(seed)), solver.Plan(k, effort=effort)
         prepared = solver.sample_and_prepare(chance, problem, start, np.int32(n_runs), plan)
         setup, start, searched = (

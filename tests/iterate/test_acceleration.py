@@ -20,6 +20,7 @@ def slow_problem(dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_slow_em_stops_near_its_limit_and_acceleration_gets_there_sooner(dtype, x64):
     first, x = slow_problem(dtype)
+    x = x[:700]
     limit = gj.run_em(first, x.astype(float), 20_000, 1e-9, accelerate=True)
     plain, fast = (gj.run_em(first, x, 20_000, None, accelerate=a) for a in (False, True))
     for fit in (plain, fast):

@@ -166,3 +166,12 @@ def test_a_model_built_from_its_attributes_scores():
     for name in ("weights_", "means_", "precisions_cholesky_"):
         setattr(ours, name, getattr(theirs, name))
     close(ours.score_samples(IRIS), theirs.score_samples(IRIS))
+
+
+def test_several_starts_are_never_worse_than_the_default():
+    for seed in range(6):
+        x = np.random.default_rng(seed).normal(size=(50, 4))
+        scores = [
+            GaussianMixture(2, n_init=n, random_state=seed).fit(x).score(x) for n in (None, 2)
+        ]
+        assert scores[1] >= scores[0]
