@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Float
 
@@ -33,12 +34,15 @@ def _require_one_column(model: Any) -> None:
 def cdf(model: Any, x: Any, upper: bool) -> Float[Array, "..."]:
     _require_one_column(model)
     x = inputs.numeric(columns.matched(x, model.columns), "x")
-    x = model.space.points(x if x.ndim > 1 and x.shape[-1] == 1 else x[..., None])[..., 0]
-    return _tail(model, pair(model.batch_shape, x, 0), 1.0 if upper else -1.0)
+    x, dtype = model.space.read(x if x.ndim > 1 and x.shape[-1] == 1 else x[..., None])
+    x = inputs.converted(x, dtype)[..., 0]
+    x = x.copy() if isinstance(x, np.ndarray) else x  # JAX may read it after this call returns.
+    return _tail(model, pair(model.batch_shape, x, 0), upper)
 
 
-@nameless()
-def _tail(model: Any, x: Array, side: Array) -> Array:
+@nameless(2)
+def _tail(model: Any, x: Array, upper: bool) -> Array:
+    side = jnp.asarray(1 if upper else -1, x.dtype)
     return over_members(lambda m, x: m.tail(x, side), cast(model, x.dtype), x)
 
 
