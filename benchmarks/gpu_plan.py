@@ -20,6 +20,10 @@ from jax.experimental import topologies
 
 import gaussjax as gj
 from benchmarks import harness, hlo
+from gaussjax.core import machine
+
+# The card that is compiled for is not the one at hand.
+machine.is_cpu, machine.is_hopper = lambda: False, lambda: True
 
 H100 = """
 platform_name: "CUDA"

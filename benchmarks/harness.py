@@ -51,6 +51,7 @@ def isolated(module, function, *arguments, timeout=None):
     call = f"import json, benchmarks.{module} as m; result = m.{function}(*{arguments!r})"
     call += "; print('=', json.dumps(result))"
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment["JAX_TRACEBACK_FILTERING"] = "off"  # The last line is then the error itself.
     try:
         done = subprocess.run(
             [sys.executable, "-c", call],

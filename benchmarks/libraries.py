@@ -56,7 +56,7 @@ def sklearn_estimator(p, steps):
         len(p.weights),
         covariance_type=p.covariance,
         tol=0,
-        reg_covar=0,
+        reg_covar=p.ridge,
         max_iter=steps,
         init_params="random_from_data",
         weights_init=p.weights,
@@ -170,6 +170,7 @@ def pytorch(p):
 
     x, *start = _torch_arrays(p)
     full, d = p.covariance == "full", x.shape[1]
+    ridge = p.ridge * (torch.eye(d, device=x.device) if full else 1)
 
     def log_joint(weights, means, spreads):
         if full:
@@ -195,7 +196,7 @@ def pytorch(p):
                 spreads = torch.stack([((x - mean).T * s) @ (x - mean) for mean, s in each])
             else:
                 spreads = share @ (x * x) - means**2
-            model = r.mean(1), means, spreads
+            model = r.mean(1), means, spreads + ridge
         model[0].cpu()
         return lambda: log_joint(*model).logsumexp(0).mean()
 

@@ -8,8 +8,9 @@ from pathlib import Path
 FAST_COMPILE = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
     FAST_COMPILE += " --xla_cpu_use_fusion_emitters=false"
-os.environ["XLA_FLAGS"] = f"{FAST_COMPILE} --xla_force_host_platform_device_count=8"
-os.environ["JAX_PLATFORMS"] = "cpu"
+FLAGS = [FAST_COMPILE, "--xla_force_host_platform_device_count=8", os.environ.get("XLA_FLAGS", "")]
+os.environ["XLA_FLAGS"] = " ".join(FLAGS)
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["MPLBACKEND"] = "Agg"
 
 # The workers and the notebooks inherit this folder, and so compile each program once among them.

@@ -32,7 +32,10 @@ def namespace(*arrays: Any) -> Any:
 
 def to_host(tree: T) -> T:
     """Waits for the arrays and shows them to NumPy. On a CPU nothing is copied."""
-    return jax.tree.map(np.asarray, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    for leaf in leaves:  # From a device, they then travel together.
+        leaf.copy_to_host_async() if isinstance(leaf, jax.Array) else None
+    return structure.unflatten(map(np.asarray, leaves))
 
 
 def is_on_host(array: Any) -> bool:

@@ -7,7 +7,7 @@ compiles nothing for a branch that is never taken, and can be interrupted. Under
 
 import contextlib
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 import jax
@@ -90,21 +90,27 @@ def piece(
 
     In a plain call its results come back as NumPy arrays, unless `fetch` is false. A `hot` piece
     goes over many rows, and is worth more of the compiler's time. If `by_rows`, the results are
-    split over the devices as the rows are.
+    split over the devices as the rows are. A small job runs on the CPU, which is done with it
+    before an accelerator has launched its kernels.
     """
 
     def decorate(function: F) -> F:
         meshed = on_any_mesh(function, by_rows)
         nested = jax.jit(meshed, static_argnums=static)
-        on_cpu = jax.jit(
-            meshed, static_argnums=static, compiler_options=machine.compiler_options(hot)
-        )
+
+        @cache
+        def compiled(platform: str) -> Callable:
+            options = machine.compiler_options(hot, platform)
+            return jax.jit(meshed, static_argnums=static, compiler_options=options)
 
         @wraps(function)
         def call(*arguments: Any) -> Any:
             if not is_plain():
                 return nested(*arguments)
-            results = (on_cpu if machine.is_cpu() else nested)(*arguments)
+            if not machine.is_cpu() and any(getattr(a, "is_small", False) for a in arguments):
+                with jax.default_device(host := machine.host()):
+                    return to_host(compiled(host.platform)(*arguments))
+            results = compiled(machine.device().platform)(*arguments)
             return to_host(results) if fetch else results
 
         return cast(F, call)

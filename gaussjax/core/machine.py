@@ -19,7 +19,7 @@ class Budget(NamedTuple):
 # A CPU wants a chunk in its cache, and a block for each core. An accelerator wants enough work in
 # each kernel to hide the launch.
 CPU = Budget(chunk_bytes=3 << 20, chunk_rows=4112, block_bytes=2 << 20)
-ACCELERATOR = Budget(chunk_bytes=256 << 20, chunk_rows=1 << 24, block_bytes=1 << 30)
+ACCELERATOR = Budget(chunk_bytes=448 << 20, chunk_rows=1 << 24, block_bytes=1 << 30)
 
 # Inside one program only XLA's own threads can share the work, and they need a chunk this long. It
 # is for work with no reduction over a short axis, which is many times slower in so long a chunk.
@@ -42,11 +42,35 @@ SMALL_CHUNK_ROWS = 160
 # step then takes at most this many multiplications.
 FEWEST_COMPONENTS, TINY_WORK = 8, 1.5e6
 
-# Python looks in on that loop after this many steps, so that Ctrl-C is heard.
-STEPS_PER_CALL = 256
+# Python looks in on a compiled loop after this many steps or multiplications, so that Ctrl-C is
+# heard. The second figure takes a large accelerator under a second.
+STEPS_PER_CALL, WORK_PER_CALL = 256, 1e13
+
+# NumPy runs k-means on the sample, unless an accelerator is at hand and a step has more
+# multiplications than this. One fit then about repays the compilation.
+MOST_FOR_NUMPY = 2e7
+
+# Rows travel to an accelerator in this many parts of a block, so that only the last is padded.
+PARTS_SENT = 16
 
 # Up to this many rows, only the centred kernel repays its compilation.
 FEWEST_ROWS_FOR_KERNELS = 2048
+
+# From this many components up, an accelerator gains by listing the pairs that matter.
+FEWEST_PAIRED = 8
+
+# But if over this share of all the pairs matter, it does better with two dense products.
+CROWDED = 1 / 6
+
+# Hopper's kernels take at least this many rows. A tile's residuals must fit its registers, and a
+# group's variances its shared memory, which bounds the columns.
+HOPPER_ROWS, HOPPER_DENSE_COLUMNS, HOPPER_DIAGONAL_COLUMNS = 4096, range(5, 129), range(5, 1025)
+
+# The components and the rows that a block of threads takes, for diagonal covariances.
+HOPPER_DIAGONAL = 16, 512
+
+# The rows that it takes where they are narrow: 16 for each thread, to repay summing over threads.
+HOPPER_NARROW_TILE = 2048
 
 # The most that a sorted copy of the rows may take. Larger data is walked as it lies.
 SORTED_COPY_BYTES = 1 << 30
@@ -64,9 +88,6 @@ SHORT_AXIS = 16
 # same holds for the whitened rows themselves up to the second figure.
 NARROW_ROW, TINY_ROW = 16, 4
 
-# For a diagonal covariance, that loop takes up to this many columns at a time.
-FUSED_TERMS = 64
-
 # Wider rows are whitened for so few components at a time that they have this many columns in all.
 GROUP_COLUMNS = 512
 
@@ -82,8 +103,12 @@ WAKES_BLAS = 32
 SINGLE_THREADED_LAPACK = 4096
 
 
-def compiler_options(hot: bool) -> dict[str, Any]:
-    """For a piece of a plain call on a CPU. A `hot` one goes over many rows."""
+def compiler_options(hot: bool, platform: str) -> dict[str, Any]:
+    """For a piece of a plain call. A `hot` one goes over many rows."""
+    if platform != "cpu":
+        # XLA would compile and time several versions of each reduction, which can take minutes.
+        tuning = {"xla_gpu_experimental_enable_fusion_autotuner": False}
+        return tuning | {"xla_gpu_enable_triton_gemm": False} if platform == "gpu" else {}
     # XLA keeps to 256-bit vectors unless it is told otherwise. It would also share each long loop
     # among threads of its own, which then compete with the driver's.
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
@@ -92,6 +117,11 @@ def compiler_options(hot: bool) -> dict[str, Any]:
         passes.append("tree_reduction_rewriter")
         options |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
     return options | {"xla_disable_hlo_passes": ",".join(passes)}
+
+
+def fused_terms() -> int:
+    """The columns that a diagonal Δ² takes in one loop. More are slow to compile for a GPU."""
+    return 64 if is_cpu() else 16
 
 
 def tile_rows(n_features: int, k: int) -> int:
@@ -110,6 +140,17 @@ def group_size(n_features: int, dense: bool) -> int:
     return (4 if n_features <= 8 else 2) if dense else 8
 
 
+def pairs_in_tile(k: int, n_rows: int) -> int:
+    """Enough for a product to fill an accelerator's block, and few beside a component's rows."""
+    return min(max(1 << (n_rows // (4 * k)).bit_length(), 64), 1024)
+
+
+def hopper_tiles(k: int, n_features: int) -> tuple[int, int, int]:
+    """For a block of threads: the components that fill 48 kB, a tile's rows, and its tiles."""
+    tile = 128 if n_features <= 32 else 64
+    return min(max(8192 // n_features**2, 1), 8, k), tile, 1024 // tile
+
+
 def device() -> Any:
     """Where arrays go unless they are placed."""
     chosen = jax.default_device.value
@@ -118,6 +159,21 @@ def device() -> Any:
 
 def is_cpu() -> bool:
     return device().platform == "cpu"
+
+
+def host() -> Any:
+    """The CPU, unless JAX has been told to do without it."""
+    allowed = jax.config.values["jax_platforms"] or "cpu"
+    return jax.local_devices(backend="cpu")[0] if "cpu" in allowed else device()
+
+
+def is_hopper() -> bool:
+    return getattr(device(), "compute_capability", None) == "9.0"
+
+
+def has_kernels(dtype: Any) -> bool:
+    """Whether to use those in Mosaic GPU. It is experimental, so JAX's releases are listed."""
+    return dtype == "float32" and jax.__version_info__[:2] == (0, 11) and is_hopper()
 
 
 def has_float64() -> bool:

@@ -78,24 +78,20 @@ class Scaling(Whitener):
             whitened = map(lax.mul, _slices(inverse, -1), _residuals(x, means))
             return reduce(lax.add, map(lax.square, whitened))
 
-        size, width = x.shape[-2], machine.FUSED_TERMS
-        at_once = partial(Whitener.squared_distance, self, x, means)
+        size, width = x.shape[-2], machine.fused_terms()
         if size <= machine.NARROW_ROW:
             return _once(of_columns(x, means, self.inverse))
         if x.shape[-1] <= machine.SMALL_CHUNK_ROWS:  # So few would not repay compiling the terms.
-            return at_once()
+            return super().squared_distance(x, means)
 
         def part(start: Array | int, count: int) -> Array:
             cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=count)
             return of_columns(cut(x, axis=-2), cut(means, axis=-1), cut(self.inverse, axis=-1))
 
-        def a_few_at_a_time() -> Array:
-            count = (size - 1) // width
-            rest = _once(part(count * width, size - count * width))
-            add = lambda i, total: total + part(i * width, width)
-            return lax.fori_loop(0, count, add, rest) if count else rest
-
-        return lax.platform_dependent(cpu=a_few_at_a_time, default=at_once)
+        count = (size - 1) // width
+        rest = _once(part(count * width, size - count * width))
+        add = lambda i, total: total + part(i * width, width)
+        return lax.fori_loop(0, count, add, rest) if count else rest
 
 
 @jax.custom_jvp

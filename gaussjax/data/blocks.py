@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -48,6 +49,13 @@ def in_memory(data: Data) -> bool:
     return isinstance(data, Rows) or isinstance(data.parts, list)
 
 
+def resident(data: Data) -> Rows | None:
+    """The rows, if they are all in one block on one accelerator."""
+    if isinstance(data, Blocks) and isinstance(data.parts, list) and len(data.parts) == 1:
+        return None if machine.is_cpu() or data.like.mesh is not None else data.like
+    return None
+
+
 def source(data: Data) -> Rows:
     rows = data.source if isinstance(data, Blocks) else data
     assert rows is not None
@@ -75,27 +83,44 @@ def padded(rows: Rows, size: int, start: int = 0, length: int | None = None) -> 
 def cut(rows: Rows, work: float, floats_out: int = 0) -> Data:
     """The rows, ready for the driver that is in charge. `work` is that of a step on one row.
 
-    A small job gets one block, which its whole loop can be compiled around. Rows that are traced,
-    sharded or on an accelerator already stay as they are.
+    A small job gets one block, which its whole loop can be compiled around. Otherwise rows that
+    are traced, sharded or on an accelerator already stay as they are.
     """
     if not control.is_plain():
         return rows
+    n, size = len(rows), capacity(rows, floats_out)
+    small = min(size, machine.SMALL_ROWS)
+    if n <= small and n * work <= machine.SMALL_WORK and rows.mesh is None:
+        chunk_size = rows.chunk_size or machine.SMALL_CHUNK_ROWS
+        return padded(replace(to_host(rows), is_small=True, chunk_size=chunk_size), small)
     if not isinstance(rows.x, np.ndarray):
         return Blocks([rows], rows)
-    n, size = len(rows), capacity(rows, floats_out)
-    if n <= (small := min(size, machine.SMALL_ROWS)) and n * work <= machine.SMALL_WORK:
-        chunk_size = rows.chunk_size or machine.SMALL_CHUNK_ROWS
-        return padded(replace(rows, is_small=True, chunk_size=chunk_size), small)
     if not machine.is_cpu():  # Blocks are large there, so a few sizes keep the padding modest.
         size = min(size, 4 ** math.ceil(math.log(max(n, machine.SMALL_ROWS), 4)))
     lanes = (
         math.ceil(min(machine.cores(), n * work / machine.SMALL_WORK)) if machine.is_cpu() else 1
     )
     each = _STRIDE * math.ceil(n / (lanes * math.ceil(n / size / lanes)) / _STRIDE)
-    blocks = [padded(rows, size, first, min(each, n - first)) for first in range(0, n, each)]
-    # An accelerator is sent its blocks once. A CPU reads them where they lie.
-    blocks = blocks if machine.is_cpu() else jax.device_put(blocks)
+    block = padded if machine.is_cpu() else _sent  # A CPU reads them where they lie.
+    blocks = [block(rows, size, first, min(each, n - first)) for first in range(0, n, each)]
     return Blocks(blocks, blocks[0], rows)
+
+
+def _sent(rows: Rows, size: int, start: int, length: int) -> Rows:
+    """`padded`, on an accelerator. Most of the padding is made there, and so is never sent."""
+    step = size // machine.PARTS_SENT
+    part = lambda first: rows.map(lambda a: _filled(a[first : first + step], step))
+    parts = jax.device_put([part(first) for first in range(start, start + length, step)])
+    return _end_to_end(parts + parts[-1:] * (machine.PARTS_SENT - len(parts)), np.int32(length))
+
+
+def _filled(array: np.ndarray, length: int) -> np.ndarray:
+    return array if len(array) == length else aligned(array, length)
+
+
+@control.piece(fetch=False)
+def _end_to_end(parts: list[Rows], length: Any) -> Rows:
+    return replace(jax.tree.map(lambda *a: jnp.concatenate(a), *parts), length=length)
 
 
 def whole(rows: Rows) -> Rows:

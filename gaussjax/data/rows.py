@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Float, Int
 
@@ -24,8 +25,6 @@ Floats = int | tuple[int, int]
 
 # A row of zero weight keeps values below this, so the derivative by its weight is the true one.
 _HARMLESS = 1e12
-
-_IN_ORDER: dict[str, Any] = {"mode": "promise_in_bounds", "unique_indices": True}
 
 
 @pytree
@@ -93,9 +92,8 @@ def _slice(rows: Rows, start: Array, size: int) -> Rows:
         return lax.cond(start >= 0, lambda: x().T, lambda: jnp.zeros_like(chunk.x.T)).T
 
     def on_gpu() -> Array:
-        """A gather. From a slice, XLA would move the transpose out of the loop and copy all."""
-        numbers = start + jnp.arange(size, dtype=jnp.int32)
-        return rows.x if size == len(rows) else rows.x.at[numbers].get(**_IN_ORDER)
+        """Left to itself, XLA would move the transpose out of the loop and copy all the rows."""
+        return rows.x if size == len(rows) else with_layout_constraint(x(), Layout((0, 1)))
 
     return replace(chunk, x=lax.platform_dependent(cpu=on_cpu, cuda=on_gpu, default=x))
 

@@ -1,8 +1,10 @@
 """ln p(x, z = k) = ln π_k + ln N(x | μ_k, Σ_k): the one log-joint behind every query and pass."""
 
 import math
+from functools import partial
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,7 +15,7 @@ from gaussjax.core.arrays import Array
 from gaussjax.core.numerics import safe_log
 from gaussjax.core.pytree import pytree, take
 from gaussjax.covariance.storage import Cholesky, Independent, Storage
-from gaussjax.covariance.whitening import Whitener
+from gaussjax.covariance.whitening import Scaling, Triangular, Whitener
 from gaussjax.data.rows import Rows
 from gaussjax.distributions.observation import Observation, column_by_column, jointly
 
@@ -65,16 +67,23 @@ class Terms:
 
     def squared_distance(self, x: Float[Array, "d c"]) -> Float[Array, "k c"]:
         """Δ² from each component to each of these columns."""
-        k, own = len(self.means), (self.means, self.whiten)
-        at_once = lambda own: own[1].squared_distance(x[None], own[0])
-        if (group := self._group()) == k:
-            return at_once(own)
+        arguments, (d, n) = (self.means, self.whiten, x), x.shape
+        k, cpu = len(self.means), self._group()
+        room = machine.ACCELERATOR.chunk_bytes // max(3 * d * n * x.dtype.itemsize, 1)
+        accelerator = k if self._is_fused() else _evenly(k, room)
+        by_groups = {"cpu": partial(_by_groups, cpu), "default": partial(_by_groups, accelerator)}
+        if n >= machine.HOPPER_ROWS and self.has_kernel():
+            by_groups["cuda"] = partial(_by_kernel, _evenly(k, room))
+        elif cpu == accelerator:
+            return _by_groups(cpu, *arguments)
+        return lax.platform_dependent(*arguments, **by_groups)
 
-        def by_groups() -> Array:
-            picks = np.minimum(np.arange(-(-k // group) * group), k - 1).reshape(-1, group)
-            return lax.map(at_once, take(own, picks)).reshape(-1, x.shape[1])[:k]
-
-        return lax.platform_dependent(cpu=by_groups, default=lambda: at_once(own))
+    def has_kernel(self) -> bool:
+        """Whether the default device has a kernel of its own for Δ²."""
+        k, d = self.means.shape
+        suited = isinstance(self.whiten, Triangular) and d in machine.HOPPER_DENSE_COLUMNS
+        suited |= isinstance(self.whiten, Scaling) and d in machine.HOPPER_DIAGONAL_COLUMNS
+        return suited and k > 1 and machine.has_kernels(self.means.dtype)
 
     def _is_fused(self) -> bool:
         """Whether Δ² is found without storing any residual."""
@@ -84,8 +93,7 @@ class Terms:
     def _group(self) -> int:
         """The components whose residuals a CPU holds at once."""
         k, d = self.means.shape
-        most = max(machine.GROUP_COLUMNS // max(d, 1), 1)
-        return k if self._is_fused() else -(-k // -(-k // most))
+        return k if self._is_fused() else _evenly(k, machine.GROUP_COLUMNS // max(d, 1))
 
     def reach(self) -> tuple[Float[Array, "1 d"], Float[Array, "1 d"]]:
         """The box that queries clip rows to, since beyond it Δ² would soon overflow."""
@@ -137,7 +145,41 @@ class Terms:
             return each, each
         if self._is_fused():  # No residual is stored unless a product must read it.
             return 3 * k + d, 2 * k + d
-        return 3 * k + 3 * d * self._group(), 3 * k * d
+        return 3 * k + 3 * d * self._group(), 2 * k + 4 * d
+
+
+def _evenly(k: int, most: int) -> int:
+    """The size of the fewest equal groups that hold K components."""
+    return -(-k // -(-k // max(most, 1)))
+
+
+def _by_groups(
+    group: int, means: Float[Array, "k d"], whiten: Whitener, x: Float[Array, "d c"]
+) -> Float[Array, "k c"]:
+    k, at_once = len(means), lambda own: own[1].squared_distance(x[None], own[0])
+    if group == k:
+        return at_once((means, whiten))
+    picks = np.minimum(np.arange(-(-k // group) * group), k - 1).reshape(-1, group)
+    if x.shape[1] > machine.LONG_CHUNK_ROWS:  # Reverse mode would keep every group's residuals.
+        at_once = jax.checkpoint(at_once, prevent_cse=False)
+    return lax.map(at_once, take((means, whiten), picks)).reshape(-1, x.shape[1])[:k]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _by_kernel(
+    group: int, means: Float[Array, "k d"], whiten: Any, x: Float[Array, "d c"]
+) -> Float[Array, "k c"]:
+    """Its derivative is that of `_by_groups`."""
+    from gaussjax.distributions import hopper  # Slow to import.
+
+    if isinstance(whiten, Triangular):
+        return hopper.dense(whiten.matrix, x, means)
+    return hopper.diagonal(whiten.inverse, x, means)
+
+
+@_by_kernel.defjvp
+def _by_kernel_jvp(group: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _by_kernel(group, *primals), jax.jvp(partial(_by_groups, group), primals, tangents)[1]
 
 
 def work_per_row(dense: bool, rank: int, rows: Rows) -> float:

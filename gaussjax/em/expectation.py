@@ -17,7 +17,7 @@ from gaussjax.data import blocks
 from gaussjax.data.rows import Rows
 from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.log_joint import Terms
-from gaussjax.em.kernels import centred, fused, pruned, quadratic
+from gaussjax.em.kernels import centred, fused, paired, pruned, quadratic
 from gaussjax.em.kernels.interface import Expectation, Frame
 
 Result = tuple[Statistics, Float[Array, ""]]
@@ -38,16 +38,21 @@ def is_promising(terms: Terms, frame: Frame, complete: bool) -> Bool[Array, ""] 
     """Whether to try the quadratic kernel, or None where it does not apply."""
     if not quadratic.suits(terms, frame, complete):
         return None
-    if not fused.suits(terms, frame, complete):
-        return quadratic.is_promising(terms)
-    # An accelerator would store its features, and does better with the fused kernel.
-    return lax.platform_dependent(terms, cpu=quadratic.is_promising, default=lambda _: False)
+
+    def on_accelerator() -> Any:
+        """It must store the features, and so does better with either kernel of its own."""
+        if fused.suits(terms, frame, complete):
+            return False
+        sparse = paired.suits(terms, complete) and terms.has_kernel()
+        return quadratic.is_promising(terms) & (paired.is_crowded(terms, frame) if sparse else True)
+
+    return lax.platform_dependent(cpu=lambda: quadratic.is_promising(terms), default=on_accelerator)
 
 
 def prunes(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
-    """Whether a CPU would take the pruned kernel. An accelerator does better to skip nothing."""
+    """Whether a CPU would take the pruned kernel."""
     rows = blocks.like(data)
-    on_cpu = not control.is_plain() or (is_on_host(rows.x) and machine.is_cpu())
+    on_cpu = machine.is_cpu() and (not control.is_plain() or is_on_host(rows.x))
     return on_cpu and is_large(data) and pruned.suits(terms, frame, rows)
 
 
@@ -90,8 +95,10 @@ def _carefully(
     on_cpu = pruned if prunes(terms, frame, data) else centred
     is_tiny = rows.is_small and rows.length is not None  # Not even worth tracing another kernel.
     elsewhere = fused if fused.suits(terms, frame, rows.complete) and not is_tiny else centred
+    if elsewhere is centred and is_large(data) and paired.suits(terms, rows.complete):
+        elsewhere = paired
     by = lambda kernel: partial(kernel.expect, terms, frame, data, memory)
-    if control.is_plain() or on_cpu is elsewhere:
+    if control.is_plain() or not machine.is_cpu() or on_cpu is elsewhere:
         return by(on_cpu if machine.is_cpu() else elsewhere)()
     return lax.platform_dependent(cpu=by(on_cpu), default=by(elsewhere))
 

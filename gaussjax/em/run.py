@@ -165,15 +165,22 @@ def converge(
     if small:
         start, setup = _padded(start, data, setup)
     elif isinstance(data, blocks.Blocks) and data.source and stopping.max_iter >= _WORTH_MERGING:
-        distinct = repeats.merged(data.source)
+        distinct = repeats.merged(data.source) if machine.is_cpu() else None
         data = data if distinct is None else blocks.cut(distinct, np.inf)
     layout = Layout.of(start)
-    memory = None if small else update.first_memory(layout, ravel(start), data, setup)
+    stride, advance = (machine.STEPS_PER_CALL, _small_loop) if small else (1, _until_done)
+    if (rows := blocks.resident(data)) is not None:  # A trip to the host costs as much as a step.
+        affordable = machine.WORK_PER_CALL / (len(rows) * k * work(rows, setup.request))
+        data, stride, advance = rows, int(np.clip(affordable, 1, machine.STEPS_PER_CALL)), _hot_loop
+    memory = (
+        None
+        if advance is not _until_done
+        else update.first_memory(layout, ravel(start), data, setup)
+    )
     run = _as_run(outcome, start, stopping, memory)
     run = run if resume is None else resume(run)
     if not control.is_plain():
         run = _until_done(layout, run, data, setup, stopping, None)
-    stride, advance = (machine.STEPS_PER_CALL, _compiled_loop) if small else (1, _until_done)
     while control.is_plain() and not loop.done(run.state):
         run = advance(layout, run, data, setup, stopping, np.int32(run.state.n_passes + stride))
         if watch is not None:
@@ -188,7 +195,7 @@ def _until_done(
     return driver.until_done(run, mapping, stopping, pause)
 
 
-_compiled_loop = control.piece(0)(_until_done)
+_small_loop, _hot_loop = (control.piece(0, hot=hot)(_until_done) for hot in (False, True))
 
 
 def _as_outcome(state: loop.State, layout: Layout, k: int) -> Outcome:

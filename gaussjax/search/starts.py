@@ -1,6 +1,8 @@
 """Partitions of the sample for EM to start from, by k-means in one of several views of it."""
 
 import math
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from gaussjax.core import control, linalg
+from gaussjax.core import control, linalg, machine
 from gaussjax.core.arrays import Array, namespace
 from gaussjax.core.numerics import safe_divide
 from gaussjax.core.pytree import choose
@@ -95,21 +97,29 @@ class Points(NamedTuple):
 
     def distances(self, centres: Centres) -> Float[Array, "k m"]:
         """Squared, and over the values that are observed."""
+        return self.ruler()(centres)
+
+    def ruler(self) -> Callable[[Centres], Float[Array, "k m"]]:
+        """`distances`, with the work that concerns only the rows done once."""
         if namespace(self.x) is not np:
             gaps = lambda centre: (self.x - centre[:, None]) ** 2
             masked = gaps if self.cells is None else lambda centre: gaps(centre) * self.cells
             one = lambda centre: masked(centre).sum(0)
             few_at_a_time = lambda centres: lax.map(one, centres, batch_size=4)
-            return lax.platform_dependent(centres, cpu=few_at_a_time, default=jax.vmap(one))
+            return partial(lax.platform_dependent, cpu=few_at_a_time, default=jax.vmap(one))
         # NumPy has float64 to spare for what cancels in a product.
-        x, c = self.x.astype(np.float64), centres.astype(np.float64)
-        if self.cells is None:
-            c = np.hstack([c, (c * c).sum(1, keepdims=True), np.ones((len(c), 1))])
-            found = c @ np.vstack([-2 * x, np.ones(x.shape[1]), (x * x).sum(0)])
-        else:
-            x = x * self.cells
-            found = (c * c) @ self.cells - 2 * c @ x + (x * x).sum(0)
-        return np.maximum(found, 0, dtype=self.x.dtype)
+        x, complete = self.x.astype(np.float64), self.cells is None
+        cells = np.ones((1, x.shape[1])) if self.cells is None else self.cells
+        x = x if complete else x * cells
+        lifted = np.vstack([-2 * x, cells, (x * x).sum(0)])
+
+        def measure(centres: Centres) -> Array:
+            c = centres.astype(np.float64)
+            squares = (c * c).sum(1, keepdims=True) if complete else c * c
+            found = np.hstack([c, squares, np.ones((len(c), 1))]) @ lifted
+            return np.maximum(found, 0, dtype=self.x.dtype)
+
+        return measure
 
     def pick(self, odds: Float[Array, " m"], uniform: Float[Array, " n"]) -> Int[Array, " n"]:
         """Rows, drawn in proportion to weight · odds."""
@@ -148,6 +158,24 @@ class Views(NamedTuple):
         return Views(local, standard, whitening)
 
 
+def _offloaded(*static: int) -> Callable:
+    """Gives a function of some points, and of K or K centres, to an accelerator if that pays."""
+
+    def decorate(function: Callable) -> Callable:
+        compiled = control.piece(*static)(function)
+
+        @wraps(function)
+        def call(points: Points, centres: Any, *rest: Any) -> Any:
+            work = points.x.size * (centres if isinstance(centres, int) else len(centres))
+            is_heavy = work > machine.MOST_FOR_NUMPY and not machine.is_cpu()
+            return (compiled if is_heavy else function)(points, centres, *rest)
+
+        return call
+
+    return decorate
+
+
+@_offloaded(1)
 def seeds(
     points: Points, k: int, chance: Chance, given: tuple[Centres, Bool[Array, " k"]] | None = None
 ) -> Centres:
@@ -159,7 +187,7 @@ def seeds(
     # The last clusters to get a seed hold few of the rows, and so take more tries to find.
     uniform = chance.uniform((k, 2 + 2 * math.ceil(math.log(k))), dtype)
     centres, placed = given or (xp.zeros((k, len(points.x)), dtype), xp.zeros(k, bool))
-    nearest = xp.full_like(points.weights, np.inf)
+    nearest, distances = xp.full_like(points.weights, np.inf), points.ruler()
     if points.known is not None:  # Labels place their own centres, and the rest avoid them.
         members = points.members(points.known, k)
         centres, placed = (
@@ -167,7 +195,7 @@ def seeds(
             placed | members.any(1),
         )
     if given is not None or points.known is not None:
-        nearest = xp.where(placed[:, None], points.distances(centres), np.inf).min(0)
+        nearest = xp.where(placed[:, None], distances(centres), np.inf).min(0)
 
     rounds = min(k, _MOST_ROUNDS)
     each, numbers = -(-k // rounds), xp.arange(k, dtype=np.int32)
@@ -177,7 +205,7 @@ def seeds(
         own, is_first = i + rounds * xp.arange(each, dtype=np.int32), xp.isinf(nearest[0])
         wanted, own = (own < k) & ~placed[own % k], own % k
         tries = points.x.T[points.pick(xp.where(is_first, 1, nearest), uniform[own].ravel())]
-        reduced = xp.minimum(points.distances(tries), nearest[None])
+        reduced = xp.minimum(distances(tries), nearest[None])
         costs = linalg.matvec(reduced, points.weights).reshape(each, -1)
         best = xp.where(is_first, 0, costs.argmin(1)) + costs.shape[1] * xp.arange(each)
         new = choose((numbers % rounds == i) & ~placed, tries[best][numbers // rounds], centres)
@@ -186,13 +214,14 @@ def seeds(
     return control.fori_loop(rounds, add_seeds, (centres, nearest))[0]
 
 
+@_offloaded()
 def lloyd(points: Points, centres: Centres) -> Labels:
     """Gives each row its nearest centre and moves each centre to its rows, until none changes."""
-    xp, k = namespace(points.x), len(centres)
+    xp, k, distances = namespace(points.x), len(centres), points.ruler()
 
     def improve(state: tuple) -> tuple:
         steps, _, old, centres = state
-        labels = points.keep_known(points.distances(centres).argmin(0).astype(np.int32))
+        labels = points.keep_known(distances(centres).argmin(0).astype(np.int32))
         members = points.members(labels, k)
         centres = choose(members.any(1), points.means(points.x, members), centres)
         return steps + 1, (labels != old).any(), labels, centres

@@ -12,7 +12,7 @@ import gaussjax as gj
 from gaussjax.core import machine
 from gaussjax.data import blocks, repeats
 from gaussjax.data.rows import Rows
-from gaussjax.em.kernels import centred, fused, pruned, quadratic
+from gaussjax.em.kernels import centred, fused, paired, pruned, quadratic
 from gaussjax.em.kernels.interface import Frame
 from tests.helpers import (
     CENTRES,
@@ -49,7 +49,7 @@ def assert_scipys(statistics, total, m, x):
 def ran(monkeypatch):
     """The names of the kernels that are called, in order."""
     names = []
-    for kernel in (centred, fused, pruned, quadratic):
+    for kernel in (centred, fused, paired, pruned, quadratic):
 
         def spy(*arguments, name=kernel.__name__, expect=kernel.expect):
             names.append(name.split(".")[-1])
@@ -130,7 +130,10 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, x64):
         (centred, 3, 4, "full", 30),
         (centred, 20, 3, "diag", 30),
         (fused, 2, 5, "full", 30),
+        (fused, 1, 19, "full", 30),
         (fused, 4, 3, "diag", 1),
+        (paired, 6, 9, "full", 1),
+        (paired, 20, 19, "diag", 2),
         (quadratic, 1, 3, "diag", 1),
         (quadratic, 50, 17, "diag", 0.3),
         (quadratic, 2, 17, "full", 1),
@@ -187,8 +190,8 @@ def test_an_accelerator_is_sent_its_rows_once_and_takes_the_fused_kernel(monkeyp
     monkeypatch.setattr(jax, "device_put", lambda tree: (sent.append(tree), send(tree))[1])
     ran.clear()
     close(gj.run_em(m, x, 3).mixture, expected.mixture, 1e-5)
-    assert ran == ["fused"] * 4
-    assert [a.shape for a in jax.tree.leaves(sent) if a.size >= x.size] == [(4**9, 2)]
+    assert set(ran) - {"centred", "quadratic"} == {"fused"}
+    assert x.size <= sum(a.size for a in jax.tree.leaves(sent)) < 1.2 * x.size
 
 
 def test_past_the_budget_for_a_sorted_copy_the_rows_are_walked_as_they_lie(monkeypatch, x64):

@@ -1,24 +1,29 @@
 """For narrow rows on an accelerator, where moving a number costs more than computing it again.
 
-Only ln p(x) is stored. The responsibilities are found from it inside the loop that sums them.
+No log-joint is stored. It is found for each row's evidence, and again in the loop that sums it.
 """
 
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 from jaxtyping import Float
 
 from gaussjax.core import control, linalg, machine
 from gaussjax.core.arrays import Array
-from gaussjax.core.numerics import safe_divide
+from gaussjax.core.pytree import take
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, fold_rows
-from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms
+from gaussjax.em.kernels import quadratic
 from gaussjax.em.kernels.interface import Expectation, Frame, Sums, expectation
+
+# Each component's weighted sum of φ(x − its origin), and the log-likelihood.
+Found = tuple[Float[Array, "f k"], Float[Array, ""]]
 
 
 def suits(terms: Terms, frame: Frame, complete: bool) -> bool:
@@ -35,37 +40,72 @@ def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[
 
 @control.piece(fetch=False, hot=True)
 def _sums(terms: Terms, frame: Frame, rows: Rows) -> Sums:
-    def of_chunk(chunk: Rows, _: Array, terms: Terms, frame: Frame) -> Sums:
-        # XLA fuses slices into what reads them, where it would store a transpose.
-        chunk = replace(chunk, x=jnp.stack(jnp.unstack(chunk.x, axis=1)).T)
-        log_joint = lambda terms: terms.log_joint(terms.observe(chunk), chunk.labels)
-        log_prob = lax.reduce(log_joint(terms), np.array(-np.inf, rows.x.dtype), jnp.logaddexp, [0])
-        again = log_joint(lax.optimization_barrier(terms))  # Or XLA would store the first.
-        weights = jnp.exp(jnp.minimum(again - log_prob[None], 0)) * chunk.counted[None]
-        moments = _moments(frame.residuals(chunk.x.T[None]), weights, frame.dense)
-        return Sums(moments, (log_prob * chunk.counted).sum())
+    d = rows.x.shape[1]
+    terms_of = partial(_weighted_features, frame.dense)
 
-    return fold_rows(of_chunk, rows, 2 + rows.x.shape[1], given=(terms, frame))
+    def of_chunk(chunk: Rows, _: Array, terms: Terms, frame: Frame) -> Found:
+        by_xla = partial(_by_reductions, terms_of)
+        if len(chunk) < machine.HOPPER_ROWS or chunk.labels is not None:
+            return by_xla(terms, frame, chunk)
+        if not machine.has_kernels(chunk.x.dtype):
+            return by_xla(terms, frame, chunk)
+        from gaussjax.em.kernels import hopper  # Slow to import.
+
+        by_kernel = partial(hopper.narrow_sums, terms_of)
+        return lax.platform_dependent(terms, frame, chunk, cuda=by_kernel, default=by_xla)
+
+    sums, log_likelihood = fold_rows(of_chunk, rows, 3 + d, given=(terms, frame))
+    return Sums(quadratic.as_moments(sums, d, frame.dense), log_likelihood)
 
 
-def _moments(d: Float[Array, "k d c"], weights: Float[Array, "k c"], dense: bool) -> Moments:
-    """One reduction that merges counts, means and scatters, from those of single rows.
+def _weighted_features(dense: bool, weights: Array, columns: list[Array]) -> list[Array]:
+    """w φ(x), with an array for each column and for each feature."""
+    first, numbers = [weights * column for column in columns], range(len(columns))
+    pairs = zip(*(linalg.triangle(len(columns))[0] if dense else [numbers] * 2), strict=True)
+    return [weights, *first, *(first[i] * columns[j] for i, j in pairs)]
 
-    Plain sums would each read the weights, and XLA would then store those.
-    """
-    size = d.shape[1]
-    (i, j), place = linalg.triangle(size)
-    pairs = list(zip(i, j, strict=True)) if dense else [(a, a) for a in range(size)]
 
-    def merge(a: tuple, b: tuple) -> tuple:
-        share = safe_divide(b[0], a[0] + b[0])
-        gaps = [q - p for p, q in zip(a[1], b[1], strict=True)]
-        mean = [p + share * gap for p, gap in zip(a[1], gaps, strict=True)]
-        between = (a[0] * share * gaps[i] * gaps[j] for i, j in pairs)
-        return a[0] + b[0], mean, [p + q + r for p, q, r in zip(a[2], b[2], between, strict=True)]
+def _by_reductions(terms_of: Any, terms: Terms, frame: Frame, chunk: Rows) -> Found:
+    # XLA fuses slices into what reads them, where it would store a transpose.
+    chunk = replace(chunk, x=jnp.stack(jnp.unstack(chunk.x, axis=1)).T)
+    k, zero = len(terms.means), np.zeros((), chunk.x.dtype)
 
-    zero = np.zeros((), d.dtype)
-    rows = (weights, list(jnp.unstack(d, axis=1)), [jnp.zeros_like(weights)] * len(pairs))
-    count, mean, scatter = lax.reduce(rows, (zero, [zero] * size, [zero] * len(pairs)), merge, [1])
-    mean, scatter = jnp.stack(mean, 1), jnp.stack(scatter, 1)
-    return Moments(count, 0 * mean, scatter[:, place] if dense else scatter).about(-mean)
+    def log_joint(first: int = 0, count: int = k) -> Float[Array, "count c"]:
+        """Found anew each time. Without the barrier XLA would share the work, and so store it."""
+        own = take(lax.optimization_barrier(terms), slice(first, first + count))
+        labels = chunk.labels
+        if labels is not None:  # Those of other components point past these.
+            labels = jnp.where(labels < 0, -1, (labels - first) % k)
+        return own.log_joint(own.observe(chunk), labels)
+
+    if k <= machine.SHORT_AXIS:
+        peak = reduce(jnp.maximum, (log_joint(i, 1)[0] for i in range(k)))
+        evidence = sum(jnp.exp(_below(log_joint(i, 1)[0], peak)) for i in range(k))
+    else:
+        each, first = log_joint(), (np.array(np.finfo(zero.dtype).min), zero)
+        peak, evidence = lax.reduce((each, jnp.ones_like(each)), first, _add_exponentials, [0])
+    gap = _below(log_joint(), peak[None])
+    weights = jnp.exp(gap) * (chunk.counted / evidence)[None]
+    columns = list(jnp.unstack(frame.residuals(chunk.x.T[None]), axis=1))
+
+    # A state is a row and some sums. Were each sum to read the weights, XLA would store those.
+    settle = lambda state: optax.tree.add(terms_of(*state[:2]), state[2])
+    blank = [zero] * len(columns)
+    merge = lambda a, b: (zero, blank, optax.tree.add(settle(a), settle(b)))
+    nothing = terms_of(zero, blank)
+    rows = (weights, columns, [jnp.zeros_like(weights)] * len(nothing))
+    sums = settle(lax.reduce(rows, (zero, blank, nothing), merge, [1]))
+    return jnp.stack(sums), ((peak + jnp.log(evidence)) * chunk.counted).sum()
+
+
+def _below(log_joint: Array, peak: Array) -> Array:
+    """Their difference. What was found twice may differ by its rounding, which is no difference."""
+    gap = log_joint - peak
+    return jnp.where(gap > -4 * jnp.finfo(gap.dtype).eps * abs(peak), 0, gap)
+
+
+def _add_exponentials(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Each is a peak p and a sum s, and stands for s · exp(p)."""
+    smaller = jnp.exp(-abs(a[0] - b[0]))
+    total = jnp.where(a[0] > b[0], a[1] + smaller * b[1], b[1] + smaller * a[1])
+    return jnp.maximum(a[0], b[0]), total

@@ -22,6 +22,10 @@ from gaussjax.distributions.log_joint import Terms, given_labels
 # Sums about an origin that is over this many deviations from the mean lose too many digits.
 _FARTHEST_ORIGIN = 4
 
+# A component that takes less than this much of its expected share may have been denied a part that
+# matters, and so the pass is repeated.
+_LEAST_TAKEN = 1e-3
+
 
 @pytree
 class Frame:
@@ -119,6 +123,14 @@ def expectation(sums: Sums, frame: Frame) -> Expectation:
     if sums.uncertainty is not None:
         statistics = statistics.add_scatter(sums.uncertainty)
     return Expectation(replace(statistics, tallies=sums.tallies), sums.log_likelihood, accurate)
+
+
+@control.piece()
+def sparse_expectation(sums: Sums, frame: Frame) -> Expectation:
+    """`expectation`, for a kernel that leaves out what is `frame.negligible`."""
+    found, count = expectation(sums, frame), sums.moments.count
+    served = (count >= _LEAST_TAKEN * frame.shares * count.sum()).all()
+    return found._replace(accurate=found.accurate & served)
 
 
 def assign(

@@ -24,7 +24,7 @@ from gaussjax.data.rows import Rows, chunk_at, for_chunks
 from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.em.kernels import quadratic, tiling
-from gaussjax.em.kernels.interface import Expectation, Frame, Sums, expectation
+from gaussjax.em.kernels.interface import Expectation, Frame, Sums, sparse_expectation
 from gaussjax.em.kernels.tile import Scratch, add_tile, claims, pick, put
 from gaussjax.em.kernels.tiling import Tiles
 
@@ -35,11 +35,6 @@ _WORK_BETWEEN_SORTS = 20
 # A tile's own sums keep their digits only along directions that are at most this much thinner,
 # in variance, than its columns.
 _THINNEST = 1e3
-
-# A component that takes less than this much of its expected share may have been denied a part that
-# matters, and so the pass is repeated.
-_LEAST_TAKEN = 1e-3
-
 
 # Sums about a tile's centre are trusted for a component whose variances last changed by less than
 # this. Their rounding is bounded beside the old variances, and so is small beside the new.
@@ -81,7 +76,7 @@ def expect(
 ) -> tuple[Expectation, Memory | None]:
     if memory is None:
         sums = blocks.merged(blocks.each(partial(_sums_as_they_lie, terms, frame), data))
-        return _expectation(sums, frame), None
+        return sparse_expectation(sums, frame), None
     change = _Change.since(memory.terms, terms, frame, memory.work < np.inf)
     sort = lambda: (tiling.arrange(terms, data, frame.dense), np.zeros((), terms.means.dtype))
     tiles, work = control.when(memory.work > _WORK_BETWEEN_SORTS, sort, (memory.tiles, memory.work))
@@ -90,7 +85,7 @@ def expect(
     sums, nearest, tried = zip(*found, strict=True)
     tiles = [block._replace(nearest=new) for block, new in zip(tiles, nearest, strict=True)]
     work = work + sum(tried) / (len(blocks.source(data)) * len(terms.means))
-    return _expectation(blocks.merged(sums), frame), Memory(tiles, terms, work)
+    return sparse_expectation(blocks.merged(sums), frame), Memory(tiles, terms, work)
 
 
 class _Change(NamedTuple):
@@ -109,13 +104,6 @@ class _Change(NamedTuple):
         first_attempt = (frame.origins == terms.means).all(1)
         steady = has_moved & first_attempt & (drift.change < _STEADY)
         return _Change(drift, precisions, thick & first_attempt, steady)
-
-
-@control.piece()
-def _expectation(sums: Sums, frame: Frame) -> Expectation:
-    found, count = expectation(sums, frame), sums.moments.count
-    served = (count >= _LEAST_TAKEN * frame.shares * count.sum()).all()
-    return found._replace(accurate=found.accurate & served)
 
 
 def _no_sums(terms: Terms, frame: Frame) -> Sums:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Bool, Float
 
 from gaussjax.core import control, linalg, machine
@@ -68,10 +69,22 @@ def features(
 ) -> Float[Array, "f c"]:
     """φ(x − centre) for each column: 1, its values, and their products or else their squares."""
     y = jnp.vstack([jnp.ones_like(x[:1]), x - centre[:, None]])
-    (i, j), _ = linalg.triangle(len(y) if dense else 0)
-    if not dense:  # It has no pairs, and must not pay D² to list them.
-        i, j = np.r_[np.zeros(len(y), int), 1 : len(y)], np.r_[: len(y), 1 : len(y)]
-    return y[i] * y[j]
+
+    def by_gathers(y: Array) -> Array:
+        (i, j), _ = linalg.triangle(len(y) if dense else 0)
+        if not dense:  # It has no pairs, and must not pay D² to list them.
+            i, j = np.r_[np.zeros(len(y), int), 1 : len(y)], np.r_[: len(y), 1 : len(y)]
+        return y[i] * y[j]
+
+    def by_slices(y: Array) -> Array:
+        """Without the barrier, an accelerator would transpose the rows anew for each product."""
+        y = lax.optimization_barrier(y)
+        products = [y[i : i + 1] * y[i:] for i in range(1, len(y))] if dense else [y[1:] ** 2]
+        return jnp.vstack([y, *products])
+
+    if machine.is_cpu():
+        return by_gathers(y)
+    return by_slices(y)
 
 
 def as_moments(sums: Float[Array, "f k"], d: int, dense: bool) -> Moments:
@@ -115,7 +128,8 @@ def _sums(
 
     k, size = coefficients.shape
     long = rows.length is None and k <= machine.SHORT_AXIS
-    return fold_rows(of_chunk, rows, size + 2 * k, most=long * machine.LONG_CHUNK_ROWS)
+    floats = (size + 2 * k, 2 * size + 2 * k)  # An accelerator may pad the features, in a copy.
+    return fold_rows(of_chunk, rows, floats, most=long * machine.LONG_CHUNK_ROWS)
 
 
 @control.piece()
