@@ -15,6 +15,13 @@ class Budget(NamedTuple):
     chunk_rows: int
     block_bytes: int  # The rows that one call takes, when Python drives.
 
+    def rounded(self, n_rows: int) -> int:
+        """The next size of chunk that suits the device."""
+        if self is ACCELERATOR and n_rows > 8192:  # Whole tiles, so that every load is a wide one.
+            return n_rows + -n_rows % 2048
+        # An odd number of cache lines, or the rows of a transposed chunk would evict each other.
+        return 16 * (-(-n_rows // 16) | 1) if n_rows > 128 else n_rows
+
 
 # A CPU wants a chunk in its cache, and a block for each core. An accelerator wants enough work in
 # each kernel to hide the launch.

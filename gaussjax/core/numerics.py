@@ -39,9 +39,14 @@ def normal_tail(z: Array) -> Array:
     return lax.erfc(z * 0.5**0.5) / 2
 
 
+def _is_short(values: Array) -> bool:
+    """Whether to combine slices. A GPU gains nothing by that, and takes minutes to compile it."""
+    return len(values) <= machine.SHORT_AXIS and machine.is_cpu()
+
+
 def largest(values: Float[Array, " k *rest"]) -> Float[Array, " *rest"]:
     """The maximum along the first axis."""
-    if len(values) > machine.SHORT_AXIS:
+    if not _is_short(values):
         return values.max(0)
     return reduce(lambda a, b: jnp.where(a > b, a, b), lax.split(values, [1] * len(values)))[0]
 
@@ -57,7 +62,7 @@ def least_along_rows(values: Float[Array, "*rest c"]) -> Float[Array, " *rest"]:
 
 def total(values: Float[Array, " k *rest"]) -> Float[Array, " *rest"]:
     """The sum along the first axis."""
-    if len(values) > machine.SHORT_AXIS:
+    if not _is_short(values):
         return values.sum(0)
     return reduce(lax.add, lax.split(values, [1] * len(values)))[0]
 

@@ -140,8 +140,7 @@ def with_chunk_size(
             1, math.ceil(len(rows) / max(min(fitting, max(budget.chunk_rows, most)), fewest))
         )
         even = math.ceil(len(rows) / n_chunks)
-        # An odd number of cache lines, or the rows of a transposed chunk would evict each other.
-        return min(16 * (math.ceil(even / 16) | 1) if even > 128 else even, len(rows))
+        return min(budget.rounded(even), len(rows))
 
     floats = floats if isinstance(floats, tuple) else (floats, floats)
     cpu, accelerator = map(size, (machine.CPU, machine.ACCELERATOR), floats)

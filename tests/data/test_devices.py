@@ -15,6 +15,8 @@ import gaussjax as gj
 from tests.conftest import FAST_COMPILE
 from tests.helpers import KEY, ROOT, close, from_labels, overlapping
 
+pytestmark = pytest.mark.skipif(jax.device_count() != 8, reason="needs the eight CPU devices")
+
 X, GROUPS = overlapping(n=8 * 1237)
 X = X.astype(np.float32)
 JOBS = {

@@ -59,7 +59,7 @@ def test_conformance(name, x64, tmp_path):
 def test_a_fit_is_the_same_when_traced_streamed_or_sharded(name):
     x, options = FAMILIES[name]
     fit = lambda x: gj.fit(KEY, x, 3, n_init=2, **options).mixture
-    expected, mesh = fit(x), jax.make_mesh((8,), ("rows",))
+    expected, mesh = fit(x), jax.make_mesh((jax.device_count(),), ("rows",))
     close(jax.jit(jax.vmap(fit))(x[None]), jax.tree.map(lambda a: a[None], expected), 3e-3)
     close(gj.fit_stream(KEY, lambda: np.split(x, 4), 3, **options).mixture, expected, 3e-3)
     shards = jax.device_put(x, NamedSharding(mesh, PartitionSpec("rows")))

@@ -73,7 +73,7 @@ def test_the_bound_never_falls_and_is_what_draws_from_the_posterior_give(weight_
 def test_it_is_the_same_when_traced_streamed_sharded_weighted_or_saved(tmp_path):
     gaps = np.where(np.arange(X.size).reshape(X.shape) % 9, X, np.nan)
     run = lambda x, **options: gj.fit_variational(KEY, x, 4, prior=wishart(), **options)
-    expected, mesh = run(gaps.repeat(2, 0)), jax.make_mesh((8,), ("rows",))
+    expected, mesh = run(gaps.repeat(2, 0)), jax.make_mesh((jax.device_count(),), ("rows",))
     shards = jax.device_put(gaps.repeat(2, 0), NamedSharding(mesh, PartitionSpec("rows")))
     traced = jax.jit(jax.vmap(lambda x: run(x, sample_weight=np.full(400, 2), missing=True)))
     for fit in (traced(gaps[None]), run(lambda: [gaps, gaps]), run(shards)):
