@@ -10,26 +10,29 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 
 import numpy as np
 
 from benchmarks import gpu_accuracy, harness, libraries
-from benchmarks.cases import make_problem, real_problem
+from benchmarks.cases import make_problem, overlapping, real_problem
 
-BUDGET_SECONDS, STAGE_SECONDS, STEPS = 450, 150, 20
+BUDGET_SECONDS, STAGE_SECONDS, STEPS = 450, 200, 20
 
-STARTED, PATIENCE = time.time(), 60
+STARTED, PATIENCE = time.time(), 100
 
 PEERS = ["pytorch", "array_api"]
 ON_CPU = os.environ.get("JAX_PLATFORMS") == "cpu"
 
-# Each holds several times more than a card's cache.
+# All but the pixels hold several times more than a card's cache.
 CASES = {
-    "narrow": (make_problem, 20_000_000, 2, 8, "full"),
-    "full": (make_problem, 2_000_000, 32, 32, "full"),
-    "diagonal": (make_problem, 1_000_000, 128, 256, "diag"),
+    "pixels": (real_problem, 546_560, 3, 16, "full"),
     "8x8 patches": (real_problem, 524_288, 64, 64, "full"),
     "8x8 patches, diagonal": (real_problem, 524_288, 64, 256, "diag"),
+    "narrow": (make_problem, 20_000_000, 2, 8, "full"),
+    "full": (make_problem, 2_000_000, 32, 32, "full"),
+    "overlapping": (overlapping, 2_000_000, 32, 32, "full"),
+    "diagonal": (make_problem, 1_000_000, 128, 256, "diag"),
 }
 
 
@@ -120,8 +123,7 @@ def fit(case):
     x, k = jax.device_put(p.x), len(p.weights)
     job = lambda: found.append(gj.fit(jax.random.key(0), x, k, covariance=p.covariance))
     (first,), (warm,) = timed(job, rounds=1)
-    passes = int(found[0].n_iter)
-    return [{"fit, s": warm, "first fit, s": first, "its steps": passes}]
+    return [{"fit, s": warm, "first fit, s": first, "its steps": int(found[0].n_iter)}]
 
 
 def batch():
@@ -135,10 +137,17 @@ def batch():
     return [{"fits of 400 rows": len(x), "s": warm, "first call, s": first}]
 
 
-def peer(library, case):
-    run = libraries.LIBRARIES[library](problem(case))
-    _, (one, few) = timed(lambda: run(1), lambda: run(3), rounds=2)
-    return [{f"{library}, ms": 1e3 * (few - one) / 2}]
+def peers(case):
+    """Each one's time for a step, from the difference of two runs, or why it has none."""
+    p, row = problem(case), {}
+    for library in PEERS:
+        try:
+            run = libraries.LIBRARIES[library](p)
+            _, (one, few) = timed(partial(run, 1), partial(run, 4), rounds=2)
+            row[f"{library}, ms"] = 1e3 * (few - one) / 3
+        except ValueError as error:  # scikit-learn refuses some starts in float32.
+            row[library] = str(error)
+    return [row]
 
 
 def summary(case, found, roof):
@@ -163,19 +172,18 @@ def main(names):
         return f"JAX found no accelerator: {facts}. To rehearse, set JAX_PLATFORMS=cpu."
     os.environ["SCIPY_ARRAY_API"] = "1"
     stages = [("batch",), ("roofline",)]
-    stages += [(name, case) for name in ("fit", "steps") for case in CASES]
-    stages += [("peer", library, case) for library in PEERS for case in CASES]
+    stages += [(name, case) for name in ("fit", "steps", "peers") for case in CASES]
     checks = [("check", name) for name in gpu_accuracy.CHECKS]
 
     def run(stage):
         rows = harness.isolated(
             "gpu_check", *stage, timeout=int(np.clip(deadline - time.time(), 1, STAGE_SECONDS))
         )
-        return stage, [rows | {"holds": stage[0] == "peer"}] if "failure" in rows else rows
+        return stage, [rows | {"holds": stage[0] == "peers"}] if "failure" in rows else rows
 
     found = {}
-    for phase in (checks, stages):
-        with ThreadPoolExecutor(cores()) as pool:
+    for phase, workers in (checks, cores()), (stages, 2 * cores()):
+        with ThreadPoolExecutor(workers) as pool:
             running = [pool.submit(run, stage) for stage in phase if stage[0] in names or not names]
             for stage, rows in (done.result() for done in as_completed(running)):
                 found[stage] = rows

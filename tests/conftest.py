@@ -43,6 +43,13 @@ def x64():
 
 
 @pytest.fixture
+def cpu():
+    """For tests of a CPU's own kernels and budgets, when the suite runs on an accelerator."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def broadcasting():
     """For code of other libraries, and of users, that relies on rank promotion."""
     with jax.numpy_rank_promotion("allow"):

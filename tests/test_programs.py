@@ -40,7 +40,7 @@ def test_a_second_call_compiles_nothing(compilations):
     assert compilations == []
 
 
-def test_past_the_budget_for_a_sorted_copy_a_fit_needs_no_memory_for_its_rows():
+def test_past_the_budget_for_a_sorted_copy_a_fit_needs_no_memory_for_its_rows(cpu):
     job = lambda x: gj.fit(KEY, x, 4).mixture
     assert scratch_bytes(job, shaped(100_000_001, 4)) < 2e7
 

@@ -219,7 +219,9 @@ def spectrum(root: Square) -> Spectrum:
 
     def by_svd(a: Array) -> Spectrum:
         order = jnp.argsort(-jnp.abs(a).max(1))  # Graded matrices fare best largest first.
-        _, singular, axes = jnp.linalg.svd(a[order].T)
+        # A GPU's default method stops once the small values are right beside the largest.
+        by_qr = partial(lax.linalg.svd, algorithm=lax.linalg.SvdAlgorithm.QR)
+        _, singular, axes = lax.platform_dependent(a[order].T, cuda=by_qr, default=lax.linalg.svd)
         axes = axes.T[jnp.argsort(order)]
         largest = jnp.take_along_axis(axes, jnp.abs(axes).argmax(0)[None], 0)
         return singular**2, axes * jnp.sign(largest)

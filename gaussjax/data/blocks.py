@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from gaussjax.core import control, machine
-from gaussjax.core.arrays import aligned, aligned_zeros, is_on_host, to_host
+from gaussjax.core.arrays import Array, aligned, aligned_zeros, is_on_host, to_host
 from gaussjax.core.threads import map_in_order
 from gaussjax.data.members import few_at_a_time
 from gaussjax.data.rows import Rows, fold_rows
@@ -114,7 +114,7 @@ def _sent(rows: Rows, size: int, start: int, length: int) -> Rows:
     return _end_to_end(parts + parts[-1:] * (machine.PARTS_SENT - len(parts)), np.int32(length))
 
 
-def _filled(array: np.ndarray, length: int) -> np.ndarray:
+def _filled(array: Array, length: int) -> Array:
     return array if len(array) == length else aligned(array, length)
 
 

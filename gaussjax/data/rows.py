@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Float, Int
 
@@ -25,6 +24,8 @@ Floats = int | tuple[int, int]
 
 # A row of zero weight keeps values below this, so the derivative by its weight is the true one.
 _HARMLESS = 1e12
+
+_IN_ORDER: dict[str, Any] = {"mode": "promise_in_bounds", "unique_indices": True}
 
 
 @pytree
@@ -92,8 +93,14 @@ def _slice(rows: Rows, start: Array, size: int) -> Rows:
         return lax.cond(start >= 0, lambda: x().T, lambda: jnp.zeros_like(chunk.x.T)).T
 
     def on_gpu() -> Array:
-        """Left to itself, XLA would move the transpose out of the loop and copy all the rows."""
-        return rows.x if size == len(rows) else with_layout_constraint(x(), Layout((0, 1)))
+        """From a slice of rows, XLA would move the transpose out of the loop and copy them all."""
+        if size == len(rows):
+            return rows.x
+        if rows.x.size >= 2**31:  # Its values cannot be numbered, so a slower gather must do.
+            return rows.x.at[start + jnp.arange(size, dtype=jnp.int32)].get(**_IN_ORDER)
+        width = rows.x.shape[1]
+        values = lax.dynamic_slice_in_dim(rows.x.ravel(), start * width, size * width)
+        return values.reshape(size, width)
 
     return replace(chunk, x=lax.platform_dependent(cpu=on_cpu, cuda=on_gpu, default=x))
 

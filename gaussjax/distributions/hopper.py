@@ -37,6 +37,11 @@ def _truncated(a: Array) -> Array:
     return lax.bitcast_convert_type(kept, np.float32)
 
 
+def load(ref: Any, layout: Any) -> Array:
+    """From the card's memory straight into registers, spread over the threads in this layout."""
+    return plgpu.load(ref, layout=layout, optimized=False)  # pyright: ignore[reportCallIssue]
+
+
 def _span(number: Array, size: int, length: int) -> Array:
     return jnp.minimum(number * size, length - size)
 
@@ -88,11 +93,11 @@ def dense(
         @pl.loop(0, n_tiles)
         def _(t: Array) -> None:
             rows = pl.ds(start + t * tile, tile)
-            points = plgpu.load(x.at[rows], layout=layout, optimized=False)
+            points = load(x.at[rows], layout)
 
             @pl.loop(0, group)
             def _(i: Array) -> None:
-                mean = plgpu.load(means.at[first + i], layout=layout.reduce(0), optimized=False)
+                mean = load(means.at[first + i], layout.reduce(0))
                 parts = _thirds(points - lax.broadcast_in_dim(mean, (tile, d), [1]), _truncated)
 
                 def whiten(total: Any) -> Array:
@@ -100,7 +105,7 @@ def dense(
                         plgpu.wgmma(total, parts[left], held.at[3 * i + right])
                     return total[...]
 
-                whitened = pl.run_scoped(whiten, plgpu.ACC((tile, d), np.float32))
+                whitened = pl.run_scoped(whiten, plgpu.WGMMAAccumulatorRef((tile, d), points.dtype))
                 out[first + i, rows] = (whitened * whitened).sum(1)
 
     width = int(np.gcd(d, 64))
@@ -128,7 +133,7 @@ def diagonal(
 
         def add_columns(step: Array, totals: list[Array]) -> list[Array]:
             numbers = [4 * step + j for j in range(4)]
-            columns = [plgpu.load(x.at[j, rows], layout=layout, optimized=False) for j in numbers]
+            columns = [load(x.at[j, rows], layout) for j in numbers]
             for j, column in zip(numbers, columns, strict=True):
                 for i, at in enumerate(2 * (j * group + i) for i in range(group)):
                     totals[i] += lax.square((column - held[at]) * held[at + 1])

@@ -21,6 +21,9 @@ _LEAST, _LEAST_EACH = 2048, 48
 # A row is favoured once its squared distance from the others is this many times the average.
 _STANDS_OUT = 16
 
+# The others are about this many, from all over its chunk.
+_HAND = 4096
+
 # A row whose label is known is worth this many others.
 _LABELLED = 100
 
@@ -55,15 +58,22 @@ class Reservoir(NamedTuple):
 
 
 def _importance(chunk: Rows) -> Float[Array, " c"]:
-    """Favours rows that stand out from their chunk, so that rare far groups are not missed."""
-    xp, x = namespace(chunk.x), chunk.x.T.copy()
+    """Favours rows that stand out, so that rare far groups are not missed.
+
+    The chunk is dealt into hands, and each is judged alone. A wild row then hides only one hand.
+    """
+    xp, (n, d) = namespace(chunk.x), chunk.x.shape
+    n_hands = n // _HAND | 1
+    dealt = lambda a: xp.pad(a, ((0, 0), (0, -n % n_hands))).reshape(d, -1, n_hands)
+    x = chunk.x.T.copy()
     cells = ~xp.isnan(x) & (chunk.counted > 0)[None]
-    count = cells.sum(1, keepdims=True).astype(x.dtype)
-    x = xp.where(cells, x, 0)
-    apart = xp.abs(x - safe_divide(x.sum(1, keepdims=True), count)) * cells.astype(x.dtype)
+    x, cells = dealt(xp.where(cells, x, 0)), dealt(cells).astype(x.dtype)
+    count = cells.sum(1, keepdims=True)
+    apart = xp.abs(x - safe_divide(x.sum(1, keepdims=True), count)) * cells
     apart *= safe_divide(xp.ones_like(count), apart.max(1, keepdims=True))
     apart *= apart
-    excess = (apart * safe_divide(count, apart.sum(1, keepdims=True))).max(0) / _STANDS_OUT
+    excess = (apart * safe_divide(count, apart.sum(1, keepdims=True))).max(0).ravel()[:n]
+    excess = excess / _STANDS_OUT
     importance = 1 + excess * excess * excess
     if chunk.labels is None:
         return importance

@@ -56,7 +56,7 @@ def test_work_is_shared_among_all_the_cores_and_comes_back_in_order(monkeypatch)
         assert list(threads.map_in_order(work, range(12))) == [(i, True) for i in range(12)]
 
 
-def test_a_containers_limit_counts_as_the_memory(tmp_path, monkeypatch):
+def test_a_containers_limit_counts_as_the_memory(cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_CONTAINER_LIMITS", [limit := tmp_path / "memory.max"])
     limit.write_text("max\n")
     assert machine.memory_bytes() > 5e8

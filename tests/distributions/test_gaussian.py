@@ -199,7 +199,9 @@ def test_a_canonical_may_be_flat():
         flat.to_gaussian()
 
 
-def test_low_rank_never_builds_a_square_matrix():
+def test_low_rank_never_builds_a_square_matrix(
+    cpu,
+):
     rng, d = np.random.default_rng(0), 20_000
     factors = rng.standard_normal((d, 3))
     g = gj.Gaussian.from_factors(np.zeros(d), factors, np.full(d, 2.0))

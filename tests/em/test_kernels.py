@@ -46,7 +46,7 @@ def assert_scipys(statistics, total, m, x):
 
 
 @pytest.fixture
-def ran(monkeypatch):
+def ran(monkeypatch, cpu):
     """The names of the kernels that are called, in order."""
     names = []
     for kernel in (centred, fused, paired, pruned, quadratic):

@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_iris
 
 import gaussjax as gj
+from gaussjax.data.rows import Rows
+from gaussjax.search import sample
+from gaussjax.search.chance import Chance
 from tests.helpers import (
     CENTRES,
     KEY,
@@ -169,6 +172,13 @@ def test_the_subsample_finds_rare_far_rows_among_many():
     )
     for seed in range(3):
         assert_recovers(gj.fit(jax.random.key(seed), x, 5), x[groups < 4], groups[groups < 4])
+
+
+def test_one_wild_row_does_not_hide_a_rare_group_in_its_block():
+    x = np.random.default_rng(0).standard_normal((200_000, 2)).astype(np.float32)
+    x[0], x[1:9] = 1e7, x[1:9] + 60
+    drawn = sample.draw(Chance.of(KEY), Rows(x), 2048)
+    assert (np.asarray(drawn.x)[:, 0] > 50).sum() == 9
 
 
 @pytest.mark.parametrize("flaw", ["empty", "two empty", "collapsed"])

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from gaussjax.core import machine
 from gaussjax.core.arrays import Array
 from gaussjax.data.rows import Rows
-from gaussjax.distributions.hopper import launch
+from gaussjax.distributions.hopper import launch, load
 from gaussjax.distributions.log_joint import Terms, log_normal
 from gaussjax.em.kernels.interface import Frame
 
@@ -47,10 +47,10 @@ def narrow_sums(
     given, structure = jax.tree.flatten((table, model, (frame.origins, array_of(frame.whiten))))
 
     def body(number: Array, *refs: Any) -> None:
-        table, (offsets, log_det, means, whitening), own = structure.unflatten(refs[:-2])
+        table, (offsets, log_det, means, whitening), (origins, own) = structure.unflatten(refs[:-2])
         sums, log_likelihood = refs[-2:]
         rows = pl.ds(number * tile, tile)
-        *columns, weights = (plgpu.load(a.at[rows], layout=layout, optimized=False) for a in table)
+        *columns, weights = (load(a.at[rows], layout) for a in table)
 
         def log_joint(i: Array) -> Array:
             distance = reduce(jnp.add, map(lax.square, _residuals(columns, means, whitening, i)))
@@ -64,7 +64,8 @@ def narrow_sums(
 
         @pl.loop(0, k)
         def _(i: Array) -> None:
-            for f, term in enumerate(terms_of(joint(i) * weights, _residuals(columns, *own, i))):
+            residuals = _residuals(columns, origins, own, i)
+            for f, term in enumerate(terms_of(joint(i) * weights, residuals)):
                 sums[number, f, i] = term.sum()
 
     shapes = [(n_tiles, len(terms_of(0, [0] * d)), k), (n_tiles,)]
