@@ -72,6 +72,7 @@ def timed(*jobs, rounds=3):
         return first, harness.best_of(*jobs, rounds=rounds, least_seconds=0)
 
 
+@device()
 def check(name):
     return [{"case": name, **gpu_accuracy.CHECKS[name]()}]
 
@@ -171,9 +172,9 @@ def main(names):
     if "failure" in facts or (facts["device"].startswith("cpu") and not ON_CPU):
         return f"JAX found no accelerator: {facts}. To rehearse, set JAX_PLATFORMS=cpu."
     os.environ["SCIPY_ARRAY_API"] = "1"
-    stages = [("batch",), ("roofline",)]
+    stages = [("roofline",)]
     stages += [(name, case) for name in ("fit", "steps", "peers") for case in CASES]
-    checks = [("check", name) for name in gpu_accuracy.CHECKS]
+    checks = [("batch",), *(("check", name) for name in gpu_accuracy.CHECKS)]
 
     def run(stage):
         rows = harness.isolated(

@@ -46,7 +46,7 @@ def test_past_the_budget_for_a_sorted_copy_a_fit_needs_no_memory_for_its_rows(cp
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_large_chunks_full_precision_and_no_callback(platform):
+def test_accelerators_get_large_chunks_full_precision_and_no_callback(cpu, platform):
     m = mixture(d=20)
     jobs = [m.log_prob, lambda x: gj.em_step(m, x), lambda x: gj.fit(KEY, x, 3)]
     for job in jobs:
@@ -79,7 +79,7 @@ def test_500_row_counts_and_several_k_compile_nothing_more(compilations):
     assert compilations == []
 
 
-def test_large_row_counts_share_their_blocks(compilations):
+def test_large_row_counts_share_their_blocks(cpu, compilations):
     rows = overlapping(n=400_000)[0]
     everything = lambda x: gj.run_em(start(), x, 2).mixture.log_prob(x)
     everything(rows)
@@ -89,7 +89,7 @@ def test_large_row_counts_share_their_blocks(compilations):
     assert compilations == []
 
 
-def test_the_lowered_step_is_small_and_factors_once():
+def test_the_lowered_step_is_small_and_factors_once(cpu):
     text = jax.jit(gj.em_step).lower(start(), shaped(300, 3)).as_text()
     assert len(re.findall(r"custom_call @lapack_\w+(potrf|trsm)", text)) == 2
     assert text.count("stablehlo.") < 1500

@@ -104,7 +104,7 @@ def test_noise_widens_each_row_by_its_own_amount(storage, x64):
 
 
 @pytest.mark.parametrize("method", ["log_prob", "predict"])
-def test_queries_need_no_more_memory_for_more_rows(method):
+def test_queries_need_no_more_memory_for_more_rows(cpu, method):
     query = getattr(mixture(), method)
     assert scratch_bytes(query, shaped(2_000_003, 4)) <= 1.1 * scratch_bytes(
         query, shaped(200_003, 4)

@@ -109,7 +109,7 @@ def test_vmap_over_starts_and_data_gives_what_a_loop_gives(x64):
     close(jax.tree.map(lambda a: a[2], batch.mixture), start())
 
 
-def test_on_one_device_a_large_vmap_runs_in_blocks_with_the_same_results(monkeypatch):
+def test_on_one_device_a_large_vmap_runs_in_blocks_with_the_same_results(cpu, monkeypatch):
     data = (X[None, :200] * np.linspace(0.8, 1.2, 701)[:, None, None]).astype(np.float32)
     each = lambda: jax.vmap(lambda x: gj.run_em(start(), x, 5).mixture)
     whole, whole_bytes = each()(data), scratch_bytes(each(), shaped(20_000, 200, 3))
