@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gaussjax.core import machine
+
 T = TypeVar("T")
 
 # JAX's or NumPy's. A type checker holds its uses to JAX's interface, and accepts either.
@@ -32,10 +34,9 @@ def namespace(*arrays: Any) -> Any:
 
 def to_host(tree: T) -> T:
     """Waits for the arrays and shows them to NumPy. On a CPU nothing is copied."""
-    leaves, structure = jax.tree.flatten(tree)
-    for leaf in leaves:  # From a device, they then travel together.
-        leaf.copy_to_host_async() if isinstance(leaf, jax.Array) else None
-    return structure.unflatten(map(np.asarray, leaves))
+    if not machine.is_cpu():  # From a device, they then travel together.
+        tree = jax.copy_to_host_async(tree)
+    return jax.tree.map(np.asarray, tree)
 
 
 def is_on_host(array: Any) -> bool:

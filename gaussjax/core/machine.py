@@ -1,5 +1,6 @@
 """Every constant that depends on the machine, with its reason. None of them changes a result."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -161,7 +162,12 @@ def hopper_tiles(k: int, n_features: int) -> tuple[int, int, int]:
 def device() -> Any:
     """Where arrays go unless they are placed."""
     chosen = jax.default_device.value
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    return chosen if isinstance(chosen, jax.Device) else _first_device(chosen)
+
+
+@functools.cache
+def _first_device(backend: str | None) -> Any:
+    return jax.local_devices(backend=backend)[0]
 
 
 def is_cpu() -> bool:
@@ -171,7 +177,7 @@ def is_cpu() -> bool:
 def host() -> Any:
     """The CPU, unless JAX has been told to do without it."""
     allowed = jax.config.values["jax_platforms"] or "cpu"
-    return jax.local_devices(backend="cpu")[0] if "cpu" in allowed else device()
+    return _first_device("cpu") if "cpu" in allowed else device()
 
 
 def is_hopper() -> bool:

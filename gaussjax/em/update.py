@@ -92,8 +92,8 @@ def evaluate_once(
 
 
 def as_map(layout: Layout, setup: Setup, evaluate: Callable) -> Map:
-    zeros = layout.unravel(np.zeros(layout.size, np.float16))
-    return Map(evaluate, ravel(setup.family.positive(zeros)) > 0)
+    zeros = lambda: layout.unravel(np.zeros(layout.size, np.float16))
+    return Map(evaluate, lambda: ravel(setup.family.positive(zeros())) > 0)
 
 
 def first_memory(layout: Layout, point: Float[Array, " p"], data: blocks.Data, setup: Setup) -> Any:

@@ -23,7 +23,7 @@ class Map(NamedTuple):
     """What is iterated: a function of a point and a memory, and the coordinates that stay > 0."""
 
     evaluate: Callable[[Float[Array, " p"], Any], tuple[loop.Evaluation, Any]]
-    positive: Bool[Array, " p"]
+    positive: Callable[[], Bool[Array, " p"]]
 
 
 def begin(state: loop.State, stopping: Stopping, memory: Any = None) -> Run:
@@ -35,7 +35,7 @@ def advance(run: Run, mapping: Map, stopping: Stopping) -> Run:
     found, memory = mapping.evaluate(run.state.point, run.memory)
     if run.jump is None:
         return Run(loop.step(run.state, found, stopping), None, memory)
-    return Run(*acceleration.step(run.state, run.jump, found, stopping, mapping.positive), memory)
+    return Run(*acceleration.step(run.state, run.jump, found, stopping, mapping.positive()), memory)
 
 
 def until_done(run: Run, mapping: Map, stopping: Stopping, pause_at: Any = None) -> Run:

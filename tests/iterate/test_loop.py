@@ -32,7 +32,7 @@ def contraction(point, memory, valid_beyond=0.0):
 def iterate(start, max_iter=5000, accelerate=False, evaluate=contraction):
     stopping = Stopping.of(max_iter, 1e-2, np.float32, accelerate)
     begun = driver.begin(loop.init(start, None), stopping)
-    return driver.until_done(begun, driver.Map(evaluate, np.zeros(3, bool)), stopping).state
+    return driver.until_done(begun, driver.Map(evaluate, lambda: np.zeros(3, bool)), stopping).state
 
 
 class TestBothDrivers(chex.TestCase):
