@@ -36,6 +36,9 @@ LONG_CHUNK_ROWS = 16_000
 # The members of a batch of models are taken so many at a time that they fill about these floats.
 BATCH_FLOATS = 1 << 20
 
+# The data sets that a bootstrap draws at once.
+REPLICATE_BYTES = 256 << 20
+
 # A shorter chunk leaves the vector lanes idle, and a shorter block spends its time on its results.
 FEWEST_CHUNK_ROWS = 64
 FEWEST_BLOCK_ROWS = 1024

@@ -1,7 +1,9 @@
 """Elementwise operations whose values and derivatives stay finite at zero, and Bayes' rule."""
 
+from collections.abc import Callable
 from functools import reduce
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
@@ -32,6 +34,11 @@ def weighted_log(weight: Array, x: Array) -> Array:
     """weight · ln x, where a zero weight gives zero."""
     xp = namespace(weight, x)
     return weight * xp.log(xp.where(weight == 0, 1, x))
+
+
+def slope(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """The derivative of an elementwise function."""
+    return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
 
 
 def normal_tail(z: Array) -> Array:

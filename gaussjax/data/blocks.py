@@ -152,6 +152,11 @@ def merged(results: Iterable[T], merge: Callable[[T, T], T] = optax.tree.add) ->
     return stack[0]
 
 
+def summed(function: Callable[[Rows], T], data: Data) -> T:
+    """The sum of `function` over the blocks."""
+    return merged(each(function, data))
+
+
 def joined(results: Iterable[Any], data: Data) -> Any:
     """What was found for each row of each block, end to end and without the padding."""
     lengths: list[Any] = [block.length for block in parts(data)]

@@ -51,6 +51,12 @@ class Census:
             high=extreme(xp.maximum, self.high, other.high),
         )
 
+    @property
+    def widths(self) -> Float[Array, " d"]:
+        """The range of each column. A constant one is taken to reach to zero, or else to one."""
+        xp, width = namespace(self.low), self.high - self.low
+        return xp.where(width > 0, width, xp.where(self.low != 0, abs(self.low), 1))
+
     def faults(self, k: Any, fewest_rows: Any, missing: bool) -> dict[Status, Array]:
         """Each fault's flag, or flags by column, with the one to report first."""
         limits = np.finfo(self.low.dtype)

@@ -178,7 +178,7 @@ def summarise(data: blocks.Data, dense: bool) -> Statistics:
     x = blocks.like(data).x
 
     def about(origin: Array) -> Moments:
-        return blocks.merged(blocks.each(lambda block: _moments(block, origin, dense), data))
+        return blocks.summed(lambda block: _moments(block, origin, dense), data)
 
     origin = control.constant(about(np.zeros(x.shape[1], x.dtype)).shift)
     return about(origin).centred(origin)

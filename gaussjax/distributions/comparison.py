@@ -19,10 +19,9 @@ from gaussjax.data import columns, inputs
 from gaussjax.distributions import geometry, sampling
 from gaussjax.distributions.batches import over_members
 from gaussjax.distributions.gaussian import Gaussian
-from gaussjax.distributions.mixture import Mixture, as_mixture, combine
+from gaussjax.distributions.mixture import Mixture, Model, as_mixture, combine
 from gaussjax.distributions.sampling import Estimate
 
-Model = Gaussian | Mixture
 M = TypeVar("M", bound=Mixture)
 
 

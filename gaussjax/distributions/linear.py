@@ -16,9 +16,7 @@ from gaussjax.covariance.storage import Cholesky
 from gaussjax.data import columns, inputs
 from gaussjax.data.space import Space, require_room
 from gaussjax.distributions.gaussian import Gaussian
-from gaussjax.distributions.mixture import Mixture, as_mixture, combine
-
-Model = Gaussian | Mixture
+from gaussjax.distributions.mixture import Mixture, Model, as_mixture, combine
 
 
 @pytree

@@ -473,7 +473,10 @@ class Mixture:
         return "\n".join(lines + [f"  {a} {brief(np.ravel(b))}" for a, b in self.extras.items()])
 
 
-def as_mixture(model: Gaussian | Mixture) -> Mixture:
+Model = Gaussian | Mixture
+
+
+def as_mixture(model: Model) -> Mixture:
     """A Gaussian as a mixture of one."""
     inputs.require_kind(model, "The model", Mixture, Gaussian)
     if isinstance(model, Mixture):

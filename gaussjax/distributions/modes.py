@@ -10,7 +10,7 @@ from jaxtyping import Float
 from gaussjax.core import linalg
 from gaussjax.core.arrays import Array
 from gaussjax.core.linalg import matvec
-from gaussjax.core.numerics import normalise
+from gaussjax.core.numerics import normalise, slope
 from gaussjax.core.pytree import choose
 from gaussjax.distributions.log_joint import Terms
 
@@ -90,8 +90,7 @@ def _slope(model: tuple[Terms, Array, Array], x: Float[Array, " d"]) -> _Slope:
     terms, means, precisions = model
     pulls = matvec(precisions, means - x[None])
     distance = (pulls * (means - x[None])).sum(1, keepdims=True)
-    along = lambda f: lambda s: jax.jvp(f, (s,), (jnp.ones_like(s),))[1]
-    first, second = along(terms.at)(distance), along(along(terms.at))(distance)
+    first, second = slope(terms.at)(distance), slope(slope(terms.at))(distance)
     shares, height = normalise(terms.at(distance))
     gradient = (-2 * shares * first * pulls).sum(0)
     metric = linalg.einsum("k,kij->ij", -2 * (shares * first)[:, 0], precisions)

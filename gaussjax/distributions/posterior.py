@@ -43,10 +43,10 @@ class Posterior:
 
     def predictive(self) -> StudentMixture:
         """The law of the next row, with the parameters integrated out."""
-        dof = self.components.dof - self.components.mean.shape[-1] + 1
-        scale = self.components.predictive().gaussian.scale
-        gaussians = (self.weights, Gaussian(self.components.mean, scale), structures.loosest(scale))
-        return StudentMixture(*gaussians, self.columns, degrees_of_freedom=dof)
+        each = self.components.predictive()
+        components = named(each.gaussian, None)
+        gaussians = (self.weights, components, structures.loosest(components.scale))
+        return StudentMixture(*gaussians, self.columns, degrees_of_freedom=each.dof)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Mixture:
         """A draw of the parameters, or a batch of them, as mixtures with dense covariances."""

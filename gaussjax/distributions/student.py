@@ -5,12 +5,14 @@ The formulas use η = 1 / ν, in which the Gaussian limit is the ordinary point 
 
 import math
 from dataclasses import field, replace
+from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from gaussjax.core import numerics
 from gaussjax.core.arrays import Array
 from gaussjax.core.naming import named
 from gaussjax.core.pytree import leading, pytree
@@ -80,9 +82,8 @@ class StudentTerms(Terms):
         """
         size, log_det, distance, *_ = observed
         eta = self.eta[:, None]
-        by_eta = lambda f: lambda eta: jax.jvp(f, (eta,), (jnp.ones_like(eta),))[1]
-        slope_at = by_eta(lambda eta: log_student(size, log_det, distance, eta))
-        slope, bend = jax.jvp(slope_at, (eta,), (jnp.ones_like(eta),))
+        by_eta = numerics.slope(partial(log_student, size, log_det, distance))
+        slope, bend = by_eta(eta), numerics.slope(by_eta)(eta)
         tallies = [shares, shares * slope, shares * slope**2, -shares * bend]
         weights = shares * (1 + eta * size) / (1 + eta * distance)
         return weights, jnp.stack([tally.sum(1) for tally in tallies], 1)

@@ -91,15 +91,19 @@ def expect(
 def _carefully(
     terms: Terms, frame: Frame, data: blocks.Data, memory: Any
 ) -> tuple[Expectation, Any]:
-    rows = blocks.like(data)
-    on_cpu = pruned if prunes(terms, frame, data) else centred
+    rows, elsewhere = blocks.like(data), centred
     is_tiny = rows.is_small and rows.length is not None  # Not even worth tracing another kernel.
-    elsewhere = fused if fused.suits(terms, frame, rows.complete) and not is_tiny else centred
-    if elsewhere is centred and is_large(data) and paired.suits(terms, rows.complete):
+    if fused.suits(terms, frame, rows.complete) and not is_tiny:
+        elsewhere = fused
+    elif paired.suits(terms, rows.complete) and is_large(data):
         elsewhere = paired
     by = lambda kernel: partial(kernel.expect, terms, frame, data, memory)
-    if control.is_plain() or not machine.is_cpu() or on_cpu is elsewhere:
-        return by(on_cpu if machine.is_cpu() else elsewhere)()
+    if not machine.is_cpu():
+        return by(elsewhere)()
+    on_cpu = pruned if prunes(terms, frame, data) else centred
+    if control.is_plain() or on_cpu is elsewhere:
+        return by(on_cpu)()
+    # A program that is traced on a CPU may yet be compiled for another device.
     return lax.platform_dependent(cpu=by(on_cpu), default=by(elsewhere))
 
 

@@ -161,22 +161,13 @@ def converge(
 
     In a plain call, `watch` is shown the run every so often, and `resume` may replace its start.
     """
-    start, k, small = outcome.following, outcome.following.n_components, is_small(data)
-    if small:
+    start, k = outcome.following, outcome.following.n_components
+    if is_small(data):
         start, setup = _padded(start, data, setup)
-    elif isinstance(data, blocks.Blocks) and data.source and stopping.max_iter >= _WORTH_MERGING:
-        distinct = repeats.merged(data.source) if machine.is_cpu() else None
-        data = data if distinct is None else blocks.cut(distinct, np.inf)
-    layout = Layout.of(start)
-    stride, advance = (machine.STEPS_PER_CALL, _small_loop) if small else (1, _until_done)
-    if (rows := blocks.resident(data)) is not None:  # A trip to the host costs as much as a step.
-        affordable = machine.WORK_PER_CALL / (len(rows) * k * work(rows, setup.request))
-        data, stride, advance = rows, int(np.clip(affordable, 1, machine.STEPS_PER_CALL)), _hot_loop
-    memory = (
-        None
-        if advance is not _until_done
-        else update.first_memory(layout, ravel(start), data, setup)
-    )
+    data, stride, advance = _pace(data, k, setup, stopping)
+    layout, memory = Layout.of(start), None
+    if advance is _until_done:
+        memory = update.first_memory(layout, ravel(start), data, setup)
     run = _as_run(outcome, start, stopping, memory)
     run = run if resume is None else resume(run)
     if not control.is_plain():
@@ -186,6 +177,21 @@ def converge(
         if watch is not None:
             watch(run)
     return _as_outcome(run.state, layout, k)
+
+
+def _pace(
+    data: blocks.Data, k: int, setup: Setup, stopping: Stopping
+) -> tuple[blocks.Data, int, Callable]:
+    """The rows to pass over, the steps between Python's looks at the run, and what takes them."""
+    if is_small(data):
+        return data, machine.STEPS_PER_CALL, _small_loop
+    if (rows := blocks.resident(data)) is not None:  # A trip to the host costs as much as a step.
+        affordable = machine.WORK_PER_CALL / (len(rows) * k * work(rows, setup.request))
+        return rows, int(np.clip(affordable, 1, machine.STEPS_PER_CALL)), _hot_loop
+    source = data.source if isinstance(data, blocks.Blocks) and machine.is_cpu() else None
+    if source and stopping.max_iter >= _WORTH_MERGING and (distinct := repeats.merged(source)):
+        data = blocks.cut(distinct, np.inf)
+    return data, 1, _until_done
 
 
 def _until_done(

@@ -125,6 +125,9 @@ class _Landscape:
     def model(self, raw: Unconstrained) -> Mixture:
         return self.setup.request.hold(nearby(self.start, raw))
 
+    def is_sound(self, state: run.Outcome) -> Array:
+        return ~blames_input(state.status) & jnp.isfinite(self.at_start)
+
     def minibatch(self, step: Array, size: int) -> Rows:
         assert self.key is not None
         n = jnp.asarray(len(self.rows)) if self.rows.length is None else self.rows.length
@@ -162,7 +165,7 @@ def _survey(mixture: Mixture, rows: Rows, remembers: bool) -> tuple[Float[Array,
 @control.piece(3, fetch=False)
 def _first(land: _Landscape, state: run.Outcome, stopping: Stopping, method: _Method) -> Descent:
     point: Any = origin(land.start)
-    sound = ~blames_input(state.status) & jnp.isfinite(land.at_start)
+    sound = land.is_sound(state)
     solver = descent.solver_for(method.optimizer, method.batch_size is not None, stopping)
     return descent.begin(point, solver.init(point), state.n_passes, state.history, sound)
 
@@ -182,7 +185,7 @@ def _ending(
     start, slope = land.start, end.slope
     if batch_size:
         slope = optax.tree.norm(jax.grad(land.objective(None).loss)(end.best))
-    sound = ~blames_input(state.status) & jnp.isfinite(land.at_start)
+    sound = land.is_sound(state)
     mixture = choose(sound, land.model(end.best), start)
     tightness = lambda m: (m.components.scale.precisions * start.components.variance).max()
     ending = {

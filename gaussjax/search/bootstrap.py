@@ -78,7 +78,7 @@ def _test(
         return jnp.maximum(2 * (larger.log_likelihood - smaller.log_likelihood), 0)
 
     # Equal batches, since a last one of another size would be compiled apart.
-    n_batches = -(-(n + 1) * x.size // (machine.ACCELERATOR.chunk_bytes // x.dtype.itemsize))
+    n_batches = -(-(n + 1) * x.size // (machine.REPLICATE_BYTES // x.dtype.itemsize))
     size = -(-(n + 1) // n_batches)
     found = lax.map(jax.vmap(statistic), jnp.arange(n_batches * size).reshape(-1, size)).ravel()
     observed, replicates = found[0], found[1 : n + 1]

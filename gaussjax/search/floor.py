@@ -28,7 +28,7 @@ def measure(sample: Rows, census: Census, request: Request) -> Floor:
     x = xp.where(weights[:, None] > 0, sample.x, np.nan)
     spacing, width = Spacing.of(x), census.high - census.low
     # Where the sample shows only one value, the step is to the others, or else to zero.
-    token = xp.where(width > 0, width, xp.where(census.low != 0, abs(census.low), 1))
+    token = census.widths
     if request.structure.mixes_units:  # There a constant column must not widen the others.
         token = xp.where(width > 0, width, LEAST * xp.where(width > 0, width, token.max()).min())
     limits = np.finfo(x.dtype)

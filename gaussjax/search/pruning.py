@@ -34,7 +34,7 @@ def with_default_prior(setup: Setup, found: run.Outcome, n_rows: Array) -> Setup
     """
     model, xp = found.model, namespace(found.raised)
     (k, d), scale = model.means.shape, typical_scale(found, setup, n_rows)
-    centre = (model.shares[:, None] * model.means).sum(0)
+    centre = model.mean
     apart = (take(scale, 0).whitener()((model.means - centre[None]).T) ** 2).mean(0)
     dof, mean_count = xp.full(1, d + 2, centre.dtype), 1 / (1 + (model.shares * apart).sum())
     wishart = NormalInverseWishart(centre[None], mean_count[None], dof, scale.times(dof))

@@ -98,28 +98,31 @@ def prepare(
         new = moves.restart(model.gaussians(), which, drawn, setup, chance.fork(-1 - count))
         return request.family.start(request.hold(new), setup)
 
-    if init is not None and not needs_prior:
-        return Prepared(setup, init, None, restart)
-    first, effort = setup, plan.effort
-    if is_bayesian:  # It starts from a few steps of EM, with a component in every cluster.
-        first = replace(setup, request=replace(request, family=Family()))
-        effort = effort._replace(most_steps=min(effort.most_steps, pruning.FIRST_STEPS))
-        n_runs = xp.where(n_runs < 0, search.N_VIEWS, n_runs)
-    if init is not None:
-        data = cut(drawn, request, plan.k)
-        begun = run.begin(init, data, first, status)
-        found = run.converge(begun, data, first, search.stopping(drawn, effort.most_steps))
-    else:
+    def explore(setup: Setup, n_runs: Array, effort: search.Effort) -> run.Outcome:
+        """The best run on the sample."""
+        if init is not None:
+            data = cut(drawn, request, plan.k)
+            begun = run.begin(init, data, setup, status)
+            return run.converge(begun, data, setup, search.stopping(drawn, effort.most_steps))
         n_runs = xp.where(status == RUNNING, n_runs, 0)
         with counting(plan.progress, "starts") as count:
-            found = search.search(chance, drawn, first, plan.k, n_rows, n_runs, effort, count)
-    if is_bayesian:
-        setup = pruning.with_default_prior(setup, found, n_rows) if needs_prior else setup
-        if init is not None:
-            return Prepared(setup, init, None, restart)
-        found = pruning.prune(found.model, drawn, setup, n_rows)
-        setup = pruning.with_default_prior(setup, found, n_rows) if needs_prior else setup
-        return Prepared(setup, found.model.gaussians(), None, restart)
+            return search.search(chance, drawn, setup, plan.k, n_rows, n_runs, effort, count)
+
+    def with_prior(found: run.Outcome) -> Setup:
+        return pruning.with_default_prior(setup, found, n_rows) if needs_prior else setup
+
+    if init is not None and not needs_prior:
+        return Prepared(setup, init, None, restart)
+    if is_bayesian:  # It starts from a few steps of EM, with a component in every cluster.
+        plain = replace(setup, request=replace(request, family=Family()))
+        brief = plan.effort._replace(most_steps=min(plan.effort.most_steps, pruning.FIRST_STEPS))
+        setup = with_prior(
+            found := explore(plain, xp.where(n_runs < 0, search.N_VIEWS, n_runs), brief)
+        )
+        if init is None:
+            setup = with_prior(found := pruning.prune(found.model, drawn, setup, n_rows))
+        return Prepared(setup, init or found.model.gaussians(), None, restart)
+    found = explore(setup, n_runs, plan.effort)
     if plan.shrinks:
         row_weight = census.weight / xp.maximum(census.weight, census.n_rows)
         setup = with_shrinkage(found, drawn, setup, n_rows, row_weight)

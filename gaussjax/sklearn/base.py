@@ -193,13 +193,13 @@ class Estimator(DensityMixin, BaseEstimator):
         if not self.converged_ and self.max_iter > 0:
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
 
-    def _query(self, method: Any, X: Any) -> np.ndarray:
+    def _query(self, method: Any, X: Any) -> tuple[np.ndarray, Any]:
+        """The answers, and what a log-density among them lacks."""
         check_is_fitted(self, "means_")
         x = read_rows(self, X, reset=False)
         with precision_for(x, np.asarray(self.means_)):
             mixture, shift = self._scorer()
-            found = np.array(method(mixture, x))
-        return found + shift if method is Mixture.log_prob else found
+            return np.array(method(mixture, x)), shift
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         """Fits, and labels the same rows."""
@@ -207,15 +207,16 @@ class Estimator(DensityMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The most responsible component of each row."""
-        return self._query(Mixture.predict, X).astype(np.intp)
+        return self._query(Mixture.predict, X)[0].astype(np.intp)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The responsibilities."""
-        return self._query(Mixture.responsibilities, X)
+        return self._query(Mixture.responsibilities, X)[0]
 
     def score_samples(self, X: Any) -> np.ndarray:
         """The log-density of each row."""
-        return self._query(Mixture.log_prob, X)
+        log_prob, shift = self._query(Mixture.log_prob, X)
+        return log_prob + shift
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:  # pyright: ignore
         """The mean log-density. Higher is better."""

@@ -109,13 +109,14 @@ class MixtureClassifier(ClassifierMixin, BaseEstimator):
         for fold in range(_FOLDS):
             held = [rows[fold :: _FOLDS * stride] for rows in parts]
             truth = np.repeat(np.eye(len(parts)), list(map(len, held)), axis=0)
+            held = np.concatenate(held)
             seen = [
                 e_step(m, rows, sample_weight=np.arange(len(rows)) % _FOLDS != fold)
                 for m, rows in zip(found, parts, strict=True)
             ]
             for i, prior in enumerate(priors):
                 mixtures = [m_step(s, m, prior=prior) for s, m in zip(seen, found, strict=True)]
-                joint = self._log_joint(mixtures, np.concatenate(held))
+                joint = self._log_joint(mixtures, held)
                 errors[i] += ((softmax(joint, 1) - truth) ** 2).sum()
         return np.nan_to_num(errors, nan=np.inf)
 

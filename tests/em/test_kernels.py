@@ -5,6 +5,8 @@ import chex
 import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.mixture import GaussianMixture
 
@@ -190,8 +192,46 @@ def test_an_accelerator_is_sent_its_rows_once_and_takes_the_fused_kernel(monkeyp
     monkeypatch.setattr(jax, "device_put", lambda tree: (sent.append(tree), send(tree))[1])
     ran.clear()
     close(gj.run_em(m, x, 3).mixture, expected.mixture, 1e-5)
-    assert set(ran) - {"centred", "quadratic"} == {"fused"}
+    assert ran.count("fused") == 1  # Traced once, into a compiled loop.
     assert x.size <= sum(a.size for a in jax.tree.leaves(sent)) < 1.2 * x.size
+
+
+@pytest.mark.parametrize(
+    ("kernel", "d", "k", "family"),
+    [(fused, 3, 4, {}), (fused, 2, 17, {}), (paired, 5, 9, {}), (paired, 5, 9, {"tails": 3.0})],
+)
+def test_an_accelerators_kernels_equal_the_centred_one_with_every_option(kernel, d, k, family, x64):
+    m, x = scattered(d, k, "full", 4, 3001)
+    m = gj.StudentMixture.from_mixture(m, family["tails"]) if family else m
+    x[5, 0], numbers = 1e4, np.arange(len(x))
+    rows = Rows(x, numbers % 3 * 0.5, labels=np.where(numbers % 7, -1, numbers % k), chunk_size=999)
+    frame = Frame.of(terms := m.terms(), m.structure, whitened=True)
+    ours, theirs = (each.expect(terms, frame, rows, None)[0] for each in (kernel, centred))
+    close(ours[:2], theirs[:2])
+
+
+@given(st.integers(0, 99), st.sampled_from([0.0, 0.02, 0.5, 1.0]))
+def test_packed_pairs_list_each_flag_once(seed, share):
+    flags = np.random.default_rng(seed).random((3, 333)) < share
+    pairs = paired.Pairs.of(flags)
+    for k, own in enumerate(flags):
+        listed = np.asarray(pairs.row(k, np.arange(333)))[: pairs.totals[k, -1]]
+        assert sorted(listed) == list(np.flatnonzero(own))
+
+
+def test_only_clusters_that_overlap_are_too_crowded_for_pairs():
+    for spread in (0.3, 5):
+        terms = (m := scattered(8, 12, "full", spread)[0]).terms()
+        assert paired.is_crowded(terms, Frame.of(terms, m.structure)) == (spread < 1)
+
+
+@pytest.mark.parametrize("dense", [True, False])
+def test_an_accelerator_has_the_same_features(dense, monkeypatch):
+    x, centre = np.random.default_rng(0).standard_normal((5, 7), np.float32), np.ones(5, np.float32)
+    monkeypatch.setattr(machine, "is_cpu", lambda: False)
+    y = np.vstack([np.ones(7), x - 1])
+    expected = (y[:, None] * y)[np.triu_indices(6)] if dense else np.vstack([y, y[1:] ** 2])
+    close(quadratic.features(x, centre, dense), expected.astype(np.float32), 1e-6)
 
 
 def test_past_the_budget_for_a_sorted_copy_the_rows_are_walked_as_they_lie(monkeypatch, x64):

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_iris
 
 import gaussjax as gj
+from gaussjax.core import machine
 from gaussjax.data.rows import Rows
-from gaussjax.search import sample
+from gaussjax.search import sample, starts
 from gaussjax.search.chance import Chance
 from tests.helpers import (
     CENTRES,
@@ -172,6 +173,17 @@ def test_the_subsample_finds_rare_far_rows_among_many():
     )
     for seed in range(3):
         assert_recovers(gj.fit(jax.random.key(seed), x, 5), x[groups < 4], groups[groups < 4])
+
+
+def test_k_means_on_an_accelerator_finds_the_partition_that_numpy_does(monkeypatch):
+    points = starts.Points.of(Rows(blobs(0, 4 * CENTRES, (50, 50, 50))[0].astype(np.float32)))[0]
+    partition = lambda: starts.lloyd(points, starts.seeds(points, 3, Chance.of(KEY)))
+    expected = partition()
+    monkeypatch.setattr(machine, "is_cpu", lambda: False)
+    monkeypatch.setattr(machine, "MOST_FOR_NUMPY", 0)
+    monkeypatch.setattr(np, "vstack", pytest.fail)
+    assert (partition() == expected).all()
+    assert np.bincount(expected).tolist() == [50, 50, 50]
 
 
 def test_one_wild_row_does_not_hide_a_rare_group_in_its_block():

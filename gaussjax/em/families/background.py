@@ -31,8 +31,7 @@ class Background(Family):
         if self.box is not None:
             return self
         xp, low, high = namespace(census.low), census.low, census.high
-        # A constant column gets the same token width as it does in the floor.
-        margin = xp.where(high > low, 0, xp.where(low != 0, abs(low), 1) / 2)
+        margin = xp.where(high > low, 0, census.widths / 2)
         return replace(self, box=(low - margin, high + margin))
 
     def adopt(self, model: Mixture) -> BackgroundMixture:

@@ -1,5 +1,6 @@
 """The kernel that takes anything: every component measures every row from its own origin."""
 
+from functools import partial
 from typing import Any
 
 from gaussjax.core import control
@@ -11,8 +12,7 @@ from gaussjax.em.kernels.interface import Expectation, Frame, Sums, assign, expe
 
 
 def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[Expectation, Any]:
-    sums = blocks.merged(blocks.each(lambda block: _sums(terms, frame, block), data))
-    return expectation(sums, frame), memory
+    return expectation(blocks.summed(partial(_sums, terms, frame), data), frame), memory
 
 
 @control.piece(fetch=False, hot=True)

@@ -3,6 +3,7 @@
 No log-joint is stored. It is found for each row's evidence, and again in the loop that sums it.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -34,24 +35,22 @@ def suits(terms: Terms, frame: Frame, complete: bool) -> bool:
 
 
 def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[Expectation, Any]:
-    sums = blocks.merged(blocks.each(lambda block: _sums(terms, frame, block), data))
-    return expectation(sums, frame), memory
+    return expectation(blocks.summed(partial(_sums, terms, frame), data), frame), memory
 
 
 @control.piece(fetch=False, hot=True)
 def _sums(terms: Terms, frame: Frame, rows: Rows) -> Sums:
     d = rows.x.shape[1]
-    terms_of = partial(_weighted_features, frame.dense)
+    features = partial(_weighted_features, frame.dense)
 
     def of_chunk(chunk: Rows, _: Array, terms: Terms, frame: Frame) -> Found:
-        by_xla = partial(_by_reductions, terms_of)
-        if len(chunk) < machine.HOPPER_ROWS or chunk.labels is not None:
-            return by_xla(terms, frame, chunk)
-        if not machine.has_kernels(chunk.x.dtype):
+        by_xla = partial(_by_reductions, features)
+        is_suited = len(chunk) >= machine.HOPPER_ROWS and chunk.labels is None
+        if not (is_suited and machine.has_kernels(chunk.x.dtype)):
             return by_xla(terms, frame, chunk)
         from gaussjax.em.kernels import hopper  # Slow to import.
 
-        by_kernel = partial(hopper.narrow_sums, terms_of)
+        by_kernel = partial(hopper.narrow_sums, features)
         return lax.platform_dependent(terms, frame, chunk, cuda=by_kernel, default=by_xla)
 
     sums, log_likelihood = fold_rows(of_chunk, rows, 3 + d, given=(terms, frame))
@@ -65,7 +64,7 @@ def _weighted_features(dense: bool, weights: Array, columns: list[Array]) -> lis
     return [weights, *first, *(first[i] * columns[j] for i, j in pairs)]
 
 
-def _by_reductions(terms_of: Any, terms: Terms, frame: Frame, chunk: Rows) -> Found:
+def _by_reductions(features: Callable, terms: Terms, frame: Frame, chunk: Rows) -> Found:
     # XLA fuses slices into what reads them, where it would store a transpose.
     chunk = replace(chunk, x=jnp.stack(jnp.unstack(chunk.x, axis=1)).T)
     k, zero = len(terms.means), np.zeros((), chunk.x.dtype)
@@ -89,10 +88,10 @@ def _by_reductions(terms_of: Any, terms: Terms, frame: Frame, chunk: Rows) -> Fo
     columns = list(jnp.unstack(frame.residuals(chunk.x.T[None]), axis=1))
 
     # A state is a row and some sums. Were each sum to read the weights, XLA would store those.
-    settle = lambda state: optax.tree.add(terms_of(*state[:2]), state[2])
+    settle = lambda state: optax.tree.add(features(*state[:2]), state[2])
     blank = [zero] * len(columns)
     merge = lambda a, b: (zero, blank, optax.tree.add(settle(a), settle(b)))
-    nothing = terms_of(zero, blank)
+    nothing = features(zero, blank)
     rows = (weights, columns, [jnp.zeros_like(weights)] * len(nothing))
     sums = settle(lax.reduce(rows, (zero, blank, nothing), merge, [1]))
     return jnp.stack(sums), ((peak + jnp.log(evidence)) * chunk.counted).sum()

@@ -32,11 +32,11 @@ def _residuals(columns: list[Array], origins: Any, whitening: Any, i: Array) -> 
 
 @jax.enable_x64(False)
 def narrow_sums(
-    terms_of: Callable, terms: Terms, frame: Frame, chunk: Rows
+    features: Callable, terms: Terms, frame: Frame, chunk: Rows
 ) -> tuple[Float[Array, "f k"], Float[Array, ""]]:
     """A tile of rows stays in registers while the components pass by three times.
 
-    They give each row's peak, then its evidence, and then the sums of `terms_of` its residuals.
+    They give each row's peak, then its evidence, and then the sums of `features` its residuals.
     """
     (k, d), tile = terms.means.shape, machine.HOPPER_NARROW_TILE
     layout, n_tiles = plgpu.Layout.WG_STRIDED((tile,), vec_size=4), -(-len(chunk) // tile)
@@ -65,9 +65,9 @@ def narrow_sums(
         @pl.loop(0, k)
         def _(i: Array) -> None:
             residuals = _residuals(columns, origins, own, i)
-            for f, term in enumerate(terms_of(joint(i) * weights, residuals)):
+            for f, term in enumerate(features(joint(i) * weights, residuals)):
                 sums[number, f, i] = term.sum()
 
-    shapes = [(n_tiles, len(terms_of(0, [0] * d)), k), (n_tiles,)]
+    shapes = [(n_tiles, len(features(0, [0] * d)), k), (n_tiles,)]
     sums, log_likelihood = launch("narrow_sums", body, shapes, (n_tiles,))(*given)
     return sums.sum(0), log_likelihood.sum()

@@ -5,6 +5,7 @@ batched product sums them all. What is left out is under one rounding step of ea
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -40,8 +41,7 @@ def is_crowded(terms: Terms, frame: Frame) -> Bool[Array, ""]:
 
 
 def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[Expectation, Any]:
-    sums = blocks.merged(blocks.each(lambda block: _sums(terms, frame, block), data))
-    return sparse_expectation(sums, frame), memory
+    return sparse_expectation(blocks.summed(partial(_sums, terms, frame), data), frame), memory
 
 
 @control.piece(fetch=False, hot=True)

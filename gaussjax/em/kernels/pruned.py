@@ -75,7 +75,7 @@ def expect(
     terms: Terms, frame: Frame, data: blocks.Data, memory: Memory | None
 ) -> tuple[Expectation, Memory | None]:
     if memory is None:
-        sums = blocks.merged(blocks.each(partial(_sums_as_they_lie, terms, frame), data))
+        sums = blocks.summed(partial(_sums_as_they_lie, terms, frame), data)
         return sparse_expectation(sums, frame), None
     change = _Change.since(memory.terms, terms, frame, memory.work < np.inf)
     sort = lambda: (tiling.arrange(terms, data, frame.dense), np.zeros((), terms.means.dtype))

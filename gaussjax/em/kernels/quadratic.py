@@ -82,9 +82,7 @@ def features(
         products = [y[i : i + 1] * y[i:] for i in range(1, len(y))] if dense else [y[1:] ** 2]
         return jnp.vstack([y, *products])
 
-    if machine.is_cpu():
-        return by_gathers(y)
-    return by_slices(y)
+    return by_gathers(y) if machine.is_cpu() else by_slices(y)
 
 
 def as_moments(sums: Float[Array, "f k"], d: int, dense: bool) -> Moments:
@@ -98,7 +96,7 @@ def as_moments(sums: Float[Array, "f k"], d: int, dense: bool) -> Moments:
 def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[Expectation, Any]:
     centre, coefficients = _coefficients(terms, frame.dense)
     of_block = lambda block: _sums(centre, coefficients, block, frame.dense)
-    return _expectation(terms, frame, centre, *blocks.merged(blocks.each(of_block, data))), memory
+    return _expectation(terms, frame, centre, *blocks.summed(of_block, data)), memory
 
 
 @control.piece(1, fetch=False)
