@@ -82,18 +82,23 @@ def many_clusters():
 
 
 def shrinkage():
-    """Held-out nats a row with prior="auto", less scikit-learn's at its best ridge in hindsight."""
+    """Held-out nats a row with prior="auto", less scikit-learn's at its best ridge in hindsight.
+
+    That is the one ridge that is best over all the splits, or else the best for each split.
+    """
     warnings.simplefilter("ignore")
     rows = []
     for name, k in (("digits", 10), ("wine", 3), ("breast_cancer", 2)):
         data, gains = getattr(datasets, f"load_{name}")().data, []
-        for seed in range(8):
+        for seed in range(32):
             x, held = train_test_split(data, random_state=seed)
             ours = gj.fit(jax.random.key(seed), x, k, prior="auto").mixture.log_prob(held).mean()
             ridges = (GaussianMixture(k, reg_covar=10.0**e, random_state=0) for e in range(-7, 1))
-            gains.append(float(ours) - max(model.fit(x).score(held) for model in ridges))
-        found = {"mean": np.mean(gains), "least": min(gains), "most": max(gains)}
-        rows.append({"data": name, "K": k} | found)
+            gains.append([float(ours) - model.fit(x).score(held) for model in ridges])
+        gains = np.array(gains)
+        best = gains[:, gains.mean(0).argmin()]
+        found = {"one ridge": best.mean(), "its error": best.std() / len(best) ** 0.5}
+        rows.append({"data": name, "K": k} | found | {"for each split": gains.min(1).mean()})
     return rows
 
 
