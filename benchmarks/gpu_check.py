@@ -19,7 +19,7 @@ from benchmarks.cases import make_problem, overlapping, real_problem
 
 BUDGET_SECONDS, STAGE_SECONDS, STEPS = 450, 200, 20
 
-STARTED, PATIENCE = time.time(), 100
+PATIENCE = 100
 
 PEERS = ["pytorch", "array_api"]
 ON_CPU = os.environ.get("JAX_PLATFORMS") == "cpu"
@@ -51,16 +51,20 @@ def _locked(name, mode):
 
 @contextlib.contextmanager
 def device(alone=False):
-    """The use of the device: shared with the other stages, or else once they have all paused.
+    """The use of the device: shared with the other stages, or else while they all pause.
 
     A stage that is still compiling after `PATIENCE` seconds is not waited for.
     """
-    deadline = STARTED + PATIENCE
-    while alone and time.time() < deadline:
-        with contextlib.suppress(BlockingIOError), _locked("first", fcntl.LOCK_EX | fcntl.LOCK_NB):
-            break
-        time.sleep(0.2)
-    with _locked("timed", fcntl.LOCK_EX) if alone else _locked("first", fcntl.LOCK_SH):
+    with contextlib.ExitStack() as held:
+        held.enter_context(
+            _locked("timed", fcntl.LOCK_EX) if alone else _locked("any", fcntl.LOCK_SH)
+        )
+        deadline = time.time() + PATIENCE
+        while alone and time.time() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                held.enter_context(_locked("any", fcntl.LOCK_EX | fcntl.LOCK_NB))
+                break
+            time.sleep(0.2)
         yield
 
 

@@ -99,6 +99,10 @@ SHORT_AXIS = 16
 # same holds for the whitened rows themselves up to the second figure.
 NARROW_ROW, TINY_ROW = 16, 4
 
+# The columns that a diagonal Δ² takes in one turn of its loop, on a CPU and on an accelerator,
+# and those that the accelerator takes in one launch.
+FUSED_TERMS, LAUNCH_TERMS = (64, 128), 32
+
 # Wider rows are whitened for so few components at a time that they have this many columns in all.
 GROUP_COLUMNS = 512
 
@@ -128,11 +132,6 @@ def compiler_options(hot: bool, platform: str) -> dict[str, Any]:
         passes.append("tree_reduction_rewriter")
         options |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
     return options | {"xla_disable_hlo_passes": ",".join(passes)}
-
-
-def fused_terms() -> int:
-    """The columns that a diagonal Δ² takes in one loop. More are slow to compile for a GPU."""
-    return 64 if is_cpu() else 16
 
 
 def tile_rows(n_features: int, k: int) -> int:

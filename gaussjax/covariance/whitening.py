@@ -3,6 +3,7 @@
 Vectors come as columns, (..., D, C), so that small D still fills the vector lanes.
 """
 
+from collections.abc import Callable
 from functools import partial, reduce
 
 import jax
@@ -74,24 +75,42 @@ class Scaling(Whitener):
         return _fused(self, x, means) if x.shape[-2] else super().squared_distance(x, means)
 
     def term_by_term(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
-        def of_columns(x: Array, means: Array, inverse: Array) -> Array:
-            whitened = map(lax.mul, _slices(inverse, -1), _residuals(x, means))
-            return reduce(lax.add, map(lax.square, whitened))
-
-        size, width = x.shape[-2], machine.fused_terms()
+        size = x.shape[-2]
         if size <= machine.NARROW_ROW:
-            return _once(of_columns(x, means, self.inverse))
+            return _once(_column_by_column(x, means, self.inverse))
         if x.shape[-1] <= machine.SMALL_CHUNK_ROWS:  # So few would not repay compiling the terms.
             return super().squared_distance(x, means)
 
-        def part(start: Array | int, count: int) -> Array:
-            cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=count)
-            return of_columns(cut(x, axis=-2), cut(means, axis=-1), cut(self.inverse, axis=-1))
+        def a_few_at_a_time(of_columns: Callable, width: int) -> Array:
+            def part(start: Array | int, count: int) -> Array:
+                cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=count)
+                return of_columns(cut(x, axis=-2), cut(means, axis=-1), cut(self.inverse, axis=-1))
 
-        count = (size - 1) // width
-        rest = _once(part(count * width, size - count * width))
-        add = lambda i, total: total + part(i * width, width)
-        return lax.fori_loop(0, count, add, rest) if count else rest
+            count = (size - 1) // width
+            rest = _once(part(count * width, size - count * width))
+            add = lambda i, total: total + part(i * width, width)
+            return lax.fori_loop(0, count, add, rest) if count else rest
+
+        cpu, accelerator = machine.FUSED_TERMS
+        return lax.platform_dependent(
+            cpu=partial(a_few_at_a_time, _column_by_column, cpu),
+            default=partial(a_few_at_a_time, _launch_by_launch, accelerator),
+        )
+
+
+def _column_by_column(x: Columns, means: Array, inverse: Array) -> Float[Array, "... c"]:
+    whitened = map(lax.mul, _slices(inverse, -1), _residuals(x, means))
+    return reduce(lax.add, map(lax.square, whitened))
+
+
+def _launch_by_launch(x: Columns, means: Array, inverse: Array) -> Float[Array, "... c"]:
+    """For a GPU, XLA stores the terms of a longer sum, and compiles a reduction for minutes."""
+    total = jnp.zeros((), x.dtype)
+    for first in range(0, x.shape[-2], machine.LAUNCH_TERMS):
+        own = slice(first, first + machine.LAUNCH_TERMS)
+        terms = lax.square((x[..., own, :] - means[..., own, None]) * inverse[..., own, None])
+        total = lax.optimization_barrier(reduce(jnp.add, jnp.unstack(terms, axis=-2), total))
+    return total
 
 
 @jax.custom_jvp
