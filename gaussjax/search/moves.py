@@ -75,11 +75,13 @@ def swap(points: Points, centres: Centres, boldness: Array, chance: Chance) -> C
     spare, worst = xp.argsort(xp.where(rank < rank[neighbour], use, np.inf)), xp.argsort(-excess)
     gains = (excess[worst] > use[spare]) & (rank < rank[neighbour])[spare]
     swapped = gains | (xp.arange(k) == 0)
-    # Each splits its new cluster towards a row, drawn as k-means++ would draw it. Placed on that
-    # row, it would in many dimensions be nearest to no other.
-    reach = xp.cumsum(members * nearest[None], axis=1)
+    # Each splits its new cluster towards a row, drawn from its outskirts. It goes as far as
+    # that row stands out: placed on a typical one, it would in many dimensions be nearest no other.
+    own = xp.where(members > 0, nearest[None], 0)
+    reach = xp.cumsum(members * safe_divide(own, own.max(1, keepdims=True)) ** 2, axis=1)
     rows = (reach < (luck[2] * reach[:, -1])[:, None]).sum(1)
-    turn, beside = xp.argsort(spare), centres + (points.x.T[rows] - centres) / 8
+    way = (1 - safe_divide(error, members.sum(1) * nearest[rows])).clip(1 / 8)
+    turn, beside = xp.argsort(spare), centres + (points.x.T[rows] - centres) * way[:, None]
     return choose(swapped[turn], beside[worst[turn]], centres)
 
 

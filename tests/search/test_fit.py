@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from sklearn.datasets import load_iris
 
 import gaussjax as gj
@@ -184,6 +185,15 @@ def test_k_means_on_an_accelerator_finds_the_partition_that_numpy_does(monkeypat
     monkeypatch.setattr(np, "vstack", pytest.fail)
     assert (partition() == expected).all()
     assert np.bincount(expected).tolist() == [50, 50, 50]
+
+
+def test_a_small_cluster_in_the_tail_of_a_large_one_is_found_on_every_seed():
+    edges, peaks = np.linspace(0, 40, 57), np.array([8.0, 17, 30])
+    below = stats.norm(peaks, [2, 3, 1.2]).cdf(edges[:, None]) @ [0.88, 0.11, 0.01]
+    x, counts = (edges[1:] + edges[:-1]) / 2, 30_000 * np.diff(below)
+    for seed in range(12):
+        fit = gj.fit(jax.random.key(seed), x, 3, sample_weight=counts)
+        assert abs(fit.mixture.means[:, 0] - peaks).max() < 0.1
 
 
 def test_one_wild_row_does_not_hide_a_rare_group_in_its_block():
