@@ -120,10 +120,12 @@ SINGLE_THREADED_LAPACK = 4096
 
 def compiler_options(hot: bool, platform: str) -> dict[str, Any]:
     """For a piece of a plain call. A `hot` one goes over many rows."""
+    if platform == "gpu" and jax.__version_info__ < (0, 13):  # An unknown option is an error.
+        # XLA would compile and time many versions of each reduction and product, for minutes.
+        names = ("xla_gpu_experimental_enable_fusion_autotuner", "xla_gpu_enable_triton_gemm")
+        return dict.fromkeys(names, False)
     if platform != "cpu":
-        # XLA would compile and time several versions of each reduction, which can take minutes.
-        tuning = {"xla_gpu_experimental_enable_fusion_autotuner": False}
-        return tuning | {"xla_gpu_enable_triton_gemm": False} if platform == "gpu" else {}
+        return {}
     # XLA keeps to 256-bit vectors unless it is told otherwise. It would also share each long loop
     # among threads of its own, which then compete with the driver's.
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}

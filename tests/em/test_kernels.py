@@ -12,6 +12,7 @@ from sklearn.mixture import GaussianMixture
 
 import gaussjax as gj
 from gaussjax.core import machine
+from gaussjax.covariance import whitening
 from gaussjax.data import blocks, repeats
 from gaussjax.data.rows import Rows
 from gaussjax.em.kernels import centred, fused, paired, pruned, quadratic
@@ -232,6 +233,12 @@ def test_an_accelerator_has_the_same_features(dense, monkeypatch):
     y = np.vstack([np.ones(7), x - 1])
     expected = (y[:, None] * y)[np.triu_indices(6)] if dense else np.vstack([y, y[1:] ** 2])
     close(quadratic.features(x, centre, dense), expected.astype(np.float32), 1e-6)
+
+
+def test_an_accelerator_has_the_same_diagonal_distance(x64):
+    m, x = scattered(70, 3, "diag", 2, 200)
+    found = whitening._launch_by_launch(x.T[None], m.means, m.terms().whiten.inverse)
+    close(found, ((x - np.asarray(m.means)[:, None]) ** 2 / m.components.variance[:, None]).sum(2))
 
 
 def test_past_the_budget_for_a_sorted_copy_the_rows_are_walked_as_they_lie(monkeypatch, x64):
