@@ -55,11 +55,14 @@ def nest(points: Points, centres: Centres, boldness: Array, chance: Chance) -> L
     return points.keep_known(xp.where((apart <= radius) & (host > 0), spare, labels))
 
 
-def swap(points: Points, centres: Centres, boldness: Array, chance: Chance) -> Centres:
+def swap(
+    points: Points, centres: Centres, boldness: Array, chance: Chance, strays: bool
+) -> Centres:
     """Moves the least useful centres into the worst clusters, as in breathing k-means.
 
     Every swap that promises a gain is made, and at least one. `boldness` blurs the two rankings,
-    so that a move which has failed is not simply made again.
+    so that a move which has failed is not simply made again. If `strays` are expected, a far row is
+    no sign of a cluster, and so is neither sought nor followed.
     """
     xp, k = namespace(points.x), len(centres)
     members, nearest, use = _usefulness(points, points.distances(centres))
@@ -78,9 +81,10 @@ def swap(points: Points, centres: Centres, boldness: Array, chance: Chance) -> C
     # Each splits its new cluster towards a row, drawn from its outskirts. It goes as far as
     # that row stands out: placed on a typical one, it would in many dimensions be nearest no other.
     own = xp.where(members > 0, nearest[None], 0)
-    reach = xp.cumsum(members * safe_divide(own, own.max(1, keepdims=True)) ** 2, axis=1)
+    reach = xp.cumsum(members * safe_divide(own, own.max(1, keepdims=True)) ** (2 - strays), axis=1)
     rows = (reach < (luck[2] * reach[:, -1])[:, None]).sum(1)
-    way = (1 - safe_divide(error, members.sum(1) * nearest[rows])).clip(1 / 8)
+    stands_out = 1 - safe_divide(error, members.sum(1) * nearest[rows])
+    way = stands_out.clip(1 / 8, 1 / 8 if strays else 1)
     turn, beside = xp.argsort(spare), centres + (points.x.T[rows] - centres) * way[:, None]
     return choose(swapped[turn], beside[worst[turn]], centres)
 

@@ -130,7 +130,7 @@ def search(
         )
         seeded, swapped = (
             partial(starts.seeds, seen, k, own),
-            partial(moves.swap, seen, centres, boldness, own),
+            partial(moves.swap, seen, centres, boldness, own, setup.family.expects_strays),
         )
         clustered = lambda: starts.lloyd(seen, control.cond(kind == _SWAP, swapped, seeded))
         return control.cond(

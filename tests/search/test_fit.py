@@ -176,6 +176,7 @@ def test_the_subsample_finds_rare_far_rows_among_many():
         assert_recovers(gj.fit(jax.random.key(seed), x, 5), x[groups < 4], groups[groups < 4])
 
 
+@np.errstate(over="ignore")
 def test_k_means_on_an_accelerator_finds_the_partition_that_numpy_does(monkeypatch):
     points = starts.Points.of(Rows(blobs(0, 4 * CENTRES, (50, 50, 50))[0].astype(np.float32)))[0]
     partition = lambda: starts.lloyd(points, starts.seeds(points, 3, Chance.of(KEY)))
@@ -196,6 +197,7 @@ def test_a_small_cluster_in_the_tail_of_a_large_one_is_found_on_every_seed():
         assert abs(fit.mixture.means[:, 0] - peaks).max() < 0.1
 
 
+@np.errstate(over="ignore")
 def test_one_wild_row_does_not_hide_a_rare_group_in_its_block():
     x = np.random.default_rng(0).standard_normal((200_000, 2)).astype(np.float32)
     x[0], x[1:9] = 1e7, x[1:9] + 60
