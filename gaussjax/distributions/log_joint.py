@@ -70,10 +70,11 @@ class Terms:
         arguments, (d, n) = (self.means, self.whiten, x), x.shape
         k, cpu = len(self.means), self._group()
         room = machine.ACCELERATOR.chunk_bytes // max(3 * d * n * x.dtype.itemsize, 1)
-        accelerator = k if self._is_fused() else _evenly(k, room)
+        fitting = _evenly(k, room)  # The components whose residuals an accelerator can store.
+        accelerator = k if self._is_fused() else fitting
         by_groups = {"cpu": partial(_by_groups, cpu), "default": partial(_by_groups, accelerator)}
         if n >= machine.HOPPER_ROWS and self.has_kernel():
-            by_groups["cuda"] = partial(_by_kernel, _evenly(k, room))
+            by_groups["cuda"] = partial(_by_kernel, fitting)
         elif cpu == accelerator:
             return _by_groups(cpu, *arguments)
         return lax.platform_dependent(*arguments, **by_groups)

@@ -116,12 +116,13 @@ def prepare(
     if is_bayesian:  # It starts from a few steps of EM, with a component in every cluster.
         plain = replace(setup, request=replace(request, family=Family()))
         brief = plan.effort._replace(most_steps=min(plan.effort.most_steps, pruning.FIRST_STEPS))
-        setup = with_prior(
-            found := explore(plain, xp.where(n_runs < 0, search.N_VIEWS, n_runs), brief)
-        )
-        if init is None:
-            setup = with_prior(found := pruning.prune(found.model, drawn, setup, n_rows))
-        return Prepared(setup, init or found.model.gaussians(), None, restart)
+        found = explore(plain, xp.where(n_runs < 0, search.N_VIEWS, n_runs), brief)
+        setup = with_prior(found)
+        if init is not None:
+            return Prepared(setup, init, None, restart)
+        found = pruning.prune(found.model, drawn, setup, n_rows)
+        setup = with_prior(found)
+        return Prepared(setup, found.model.gaussians(), None, restart)
     found = explore(setup, n_runs, plan.effort)
     if plan.shrinks:
         row_weight = census.weight / xp.maximum(census.weight, census.n_rows)

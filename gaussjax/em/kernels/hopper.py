@@ -36,7 +36,7 @@ def narrow_sums(
 ) -> tuple[Float[Array, "f k"], Float[Array, ""]]:
     """A tile of rows stays in registers while the components pass by three times.
 
-    They give each row's peak, then its evidence, and then the sums of `features` its residuals.
+    They give each row's peak, then its evidence, and then the sums of its weighted `features`.
     """
     (k, d), tile = terms.means.shape, machine.HOPPER_NARROW_TILE
     layout, n_tiles = plgpu.Layout.WG_STRIDED((tile,), vec_size=4), -(-len(chunk) // tile)

@@ -22,7 +22,7 @@ from gaussjax.core.pytree import take
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, fold_rows
 from gaussjax.data.statistics import Moments
-from gaussjax.distributions.log_joint import Terms
+from gaussjax.distributions.log_joint import Terms, given_labels
 from gaussjax.em.kernels.interface import Expectation, Frame, Sums, assign, sparse_expectation
 
 _BITS = np.arange(32, dtype=np.uint32)
@@ -48,11 +48,12 @@ def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[
 def _sums(terms: Terms, frame: Frame, rows: Rows) -> Sums:
     def of_chunk(chunk: Rows, _: Array, terms: Terms, frame: Frame) -> Sums:
         observed = terms.observe(chunk)
-        shares, log_likelihood = assign(terms.log_joint(observed), chunk)
+        log_joint = terms.log_joint(observed)
+        shares, log_likelihood = assign(log_joint, chunk)
         weights, tallies = terms.weigh(observed, shares)
         matters = shares[: len(weights)] > frame.negligible[:, None] * chunk.counted[None]
-        peak = largest(log_joint := terms.log_joint(observed, chunk.labels))
-        scaling = chunk.counted / total(jnp.exp(log_joint - peak[None]))
+        peak = largest(allowed := given_labels(log_joint, chunk.labels))
+        scaling = chunk.counted / total(jnp.exp(allowed - peak[None]))
 
         def weigh(owners: Int[Array, " t"], rows: Int[Array, "t c"]) -> Float[Array, "t c"]:
             if not terms.is_gaussian:
