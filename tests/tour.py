@@ -15,7 +15,7 @@ from tests import shapes
 
 with install_import_hook("gaussjax", f"{shapes.__name__}.arrays_only"):
     import gaussjax as gj
-    from gaussjax.core import linalg
+    from gaussjax.core import linalg, machine
 
 from tests.helpers import CENTRES, KEY, STORAGES, blobs, close, log_likelihood, mixture
 
@@ -36,6 +36,16 @@ def fits_agree_through_every_driver():
     both = jax.jit(jax.vmap(lambda x: gj.fit(KEY, x, 3).mixture))(np.stack([small, small[::-1]]))
     close(both.means, np.stack([gj.fit(KEY, small, 3).mixture.means] * 2), 1e-4)
     close(jax.jit(gj.run_em)(fit.mixture, large, 3).mixture, fit.mixture, 1e-4)
+
+
+def a_loop_compiled_whole_takes_constants_batches_and_unused_results():
+    x = blobs(0, CENTRES, (100_000,) * 3)[0].astype(np.float32)
+    m = gj.Mixture.from_covariances(np.ones(3) / 3, CENTRES, np.stack([np.eye(2)] * 3))
+    total = lambda weights: gj.e_step(m, x, sample_weight=weights).log_likelihood
+    weights = np.ones((2, len(x)), np.float32) * np.float32([[1], [2]])
+    program = jax.jit(jax.vmap(total)).lower(weights).compile()
+    assert ('inlineable="false"' in program.as_text()) == machine.compiles_loops_whole(False)
+    close(program(weights), log_likelihood(m, x) * np.array([1, 2]), 1e-5)
 
 
 def the_algebra_keeps_its_shapes():
@@ -60,5 +70,6 @@ if __name__ == "__main__":
     assert jax.device_count() == 1
     a_wrong_shape_is_caught()
     fits_agree_through_every_driver()
+    a_loop_compiled_whole_takes_constants_batches_and_unused_results()
     the_algebra_keeps_its_shapes()
     ctrl_c_stops_a_run_that_would_take_hours()

@@ -83,6 +83,16 @@ PARTS_SENT = 16
 # same holds up to `SMALL_WORK`.
 FEWEST_ROWS_FOR_KERNELS = 2048
 
+# A CPU sums narrow rows a strip at a time. In a loop that is one kernel, a strip's log-joint should
+# stay in the nearest cache. Otherwise the strip must be long enough to repay some thirty launches.
+SHORT_STRIP, LONG_STRIP = 128, 2176
+
+# A lane of a sum takes in this many rows of a strip, for each time that it is written.
+ROWS_IN_LANE = 8
+
+# Each feature is then a loop of its own. With more than this, products or pruning do better.
+MOST_LANE_FEATURES = 55
+
 # From this many components up, an accelerator gains by listing the pairs that matter.
 FEWEST_PAIRED = 8
 
@@ -207,6 +217,14 @@ def is_hopper() -> bool:
 def has_kernels(dtype: Any) -> bool:
     """Whether to use those in Mosaic GPU. It is experimental, so JAX's releases are listed."""
     return dtype == "float32" and jax.__version_info__[:2] == (0, 11) and is_hopper()
+
+
+def compiles_loops_whole(plain: bool) -> bool:
+    """Whether to use `fusion.as_one_kernel`. It is not documented, so JAX's releases are listed.
+
+    A caller's program may be split over several devices without showing it.
+    """
+    return jax.__version_info__ < (0, 13) and (plain or jax.device_count() == 1)
 
 
 def has_float64() -> bool:

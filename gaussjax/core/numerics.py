@@ -1,15 +1,22 @@
 """Elementwise operations whose values and derivatives stay finite at zero, and Bayes' rule."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Float
 
 from gaussjax.core import machine
 from gaussjax.core.arrays import Array, namespace
+
+# 2ᶠ = 1 + f q(f), highest power first, fitted for the least relative error where |f| ≤ ½.
+_NODES = np.polynomial.chebyshev.chebpts1(16) / 2
+_SLOPES = np.polyfit(_NODES, (2**_NODES - 1) / _NODES, 4, w=_NODES / 2**_NODES)
+_POWER_OF_TWO = [*_SLOPES.tolist(), 1.0]
 
 
 def safe_divide(numerator: Array, denominator: Array) -> Array:
@@ -46,6 +53,22 @@ def normal_tail(z: Array) -> Array:
     return lax.erfc(z * 0.5**0.5) / 2
 
 
+def exp_up_to_one(x: Array) -> Array:
+    """eˣ for x ≤ 0, with no derivative. In float32 it takes half the operations of XLA's.
+
+    It is 2ⁿ · 2ᶠ for a whole n and |f| ≤ ½, and right to (2 + |x|) rounding steps.
+    """
+    if x.dtype != np.float32:
+        return jnp.exp(x)
+    power = jnp.where(x < -88, -88, x) * math.log2(math.e)  # At −88, the bits of 2ⁿ are zero's.
+    whole = lax.round(power, lax.RoundingMethod.TO_NEAREST_EVEN)
+    fraction = power - whole
+    series = reduce(lambda total, term: total * fraction + term, _POWER_OF_TWO)
+    # Added to 2²³, a whole number lies in the lowest bits, and a shift makes it the exponent.
+    bits = lax.bitcast_convert_type(whole + (2**23 + 127), np.int32) << 23
+    return series * lax.bitcast_convert_type(bits, np.float32)
+
+
 def _is_short(values: Array) -> bool:
     """Whether to combine slices. A GPU gains nothing by that, and takes minutes to compile it."""
     return len(values) <= machine.SHORT_AXIS and machine.is_cpu()
@@ -74,11 +97,28 @@ def total(values: Float[Array, " k *rest"]) -> Float[Array, " *rest"]:
     return reduce(lax.add, lax.split(values, [1] * len(values)))[0]
 
 
+def _relative(values: Array, peak: Array) -> Array:
+    return jnp.exp(values - peak[None])
+
+
+def bayes(
+    log_joint: Float[Array, " k *rest"],
+    weights: Array | float,
+    relative: Callable[[Array, Array], Array] = _relative,
+) -> tuple[Float[Array, " k *rest"], Float[Array, " *rest"], Float[Array, " *rest"]]:
+    """`normalise`, with the evidence in two parts: the peak, and a factor between 1 and K.
+
+    `relative` is given the log-joint and its peak, and takes the exponential of their difference.
+    """
+    peak = largest(lax.stop_gradient(log_joint))
+    joint = relative(log_joint, peak)
+    evidence = total(joint)
+    return joint * (weights / evidence)[None], peak, evidence
+
+
 def normalise(
     log_joint: Float[Array, " k *rest"], weights: Array | float = 1.0
 ) -> tuple[Float[Array, " k *rest"], Float[Array, " *rest"]]:
     """Bayes' rule along the first axis: `weights` times the posterior, and the log-evidence."""
-    peak = largest(lax.stop_gradient(log_joint))
-    joint = jnp.exp(log_joint - peak[None])
-    evidence = total(joint)
-    return joint * (weights / evidence)[None], peak + jnp.log(evidence)
+    posterior, peak, evidence = bayes(log_joint, weights)
+    return posterior, peak + jnp.log(evidence)

@@ -52,7 +52,8 @@ def queue_in_order(piece: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
     """`map` on all the cores, for a compiled function that does not wait for its own results.
 
     XLA runs the calls on one queue in turn, and those on different queues side by side. Threads of
-    ours would only wait for XLA's, and waking them costs a fifth of a short pass.
+    ours would only wait for XLA's, and waking them costs a fifth of a short pass. The last results
+    may be unfinished, so that what takes them can be queued in turn.
     """
     if not (machine.is_cpu() and jax.config.read("jax_cpu_enable_async_dispatch")):  # No queues.
         yield from map_in_order(lambda item: to_host(piece(item)), items)
@@ -62,5 +63,5 @@ def queue_in_order(piece: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
         with execution_stream_id(1 + number % ahead):
             pending.append(piece(item))
         if len(pending) == ahead:
-            yield to_host(pending.popleft())
-    yield from map(to_host, pending)
+            yield jax.block_until_ready(pending.popleft())
+    yield from pending

@@ -34,9 +34,13 @@ def _slices(array: Array, axis: int) -> list[Array]:
     return list(lax.split(array, [1] * array.shape[axis], axis % array.ndim))
 
 
-def _residuals(x: Columns, means: Array) -> list[Array]:
+def _columns(x: Columns) -> list[Array]:
+    return [a[..., 0, :] for a in _slices(x, -2)]
+
+
+def residuals(columns: list[Array], means: Float[Array, "... d"]) -> list[Array]:
     """One for each column, so that XLA fuses them into their sum and never stores them."""
-    return [a[..., 0, :] - b for a, b in zip(_slices(x, -2), _slices(means, -1), strict=True)]
+    return [a - b for a, b in zip(columns, _slices(means, -1), strict=True)]
 
 
 @pytree
@@ -55,11 +59,15 @@ class Triangular(Whitener):
         narrow = 0 < x.shape[-2] <= machine.NARROW_ROW
         return _fused(self, x, means) if narrow else super().squared_distance(x, means)
 
+    def each(self, d: list[Array]) -> list[Array]:
+        """W d, with an array for each column."""
+        size = len(d)
+        entries = _slices(self.matrix.reshape(*self.matrix.shape[:-2], size * size), -1)
+        row = lambda i: reduce(lax.add, map(lax.mul, entries[i * size :], d[: i + 1]))
+        return [row(i) for i in range(size)]
+
     def term_by_term(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
-        residuals, size = _residuals(x, means), x.shape[-2]
-        entries = _slices(self.matrix.reshape(*means.shape[:-1], size * size), -1)
-        row = lambda i: reduce(lax.add, map(lax.mul, entries[i * size :], residuals[: i + 1]))
-        return _once(reduce(lax.add, (lax.square(row(i)) for i in range(size))))
+        return _once(_column_by_column(self, x, means))
 
 
 @pytree
@@ -74,17 +82,22 @@ class Scaling(Whitener):
     def squared_distance(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
         return _fused(self, x, means) if x.shape[-2] else super().squared_distance(x, means)
 
+    def each(self, d: list[Array]) -> list[Array]:
+        """W d, with an array for each column."""
+        return list(map(lax.mul, _slices(self.inverse, -1), d))
+
     def term_by_term(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
         size = x.shape[-2]
         if size <= machine.NARROW_ROW:
-            return _once(_column_by_column(x, means, self.inverse))
+            return _once(_column_by_column(self, x, means))
         if x.shape[-1] <= machine.SMALL_CHUNK_ROWS:  # So few would not repay compiling the terms.
             return super().squared_distance(x, means)
 
         def a_few_at_a_time(of_columns: Callable, width: int) -> Array:
             def part(start: Array | int, count: int) -> Array:
                 cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=count)
-                return of_columns(cut(x, axis=-2), cut(means, axis=-1), cut(self.inverse, axis=-1))
+                own = Scaling(cut(self.inverse, axis=-1))
+                return of_columns(own, cut(x, axis=-2), cut(means, axis=-1))
 
             count = (size - 1) // width
             rest = _once(part(count * width, size - count * width))
@@ -98,14 +111,22 @@ class Scaling(Whitener):
         )
 
 
-def _column_by_column(x: Columns, means: Array, inverse: Array) -> Float[Array, "... c"]:
-    whitened = map(lax.mul, _slices(inverse, -1), _residuals(x, means))
-    return reduce(lax.add, map(lax.square, whitened))
+def elementwise_distance(
+    whiten: Triangular | Scaling, columns: list[Array], means: Float[Array, "... d"]
+) -> Float[Array, "... c"]:
+    """Δ², from an array for each column."""
+    return reduce(lax.add, map(lax.square, whiten.each(residuals(columns, means))))
 
 
-def _launch_by_launch(x: Columns, means: Array, inverse: Array) -> Float[Array, "... c"]:
+def _column_by_column(
+    whiten: Triangular | Scaling, x: Columns, means: Array
+) -> Float[Array, "... c"]:
+    return elementwise_distance(whiten, _columns(x), means)
+
+
+def _launch_by_launch(whiten: Scaling, x: Columns, means: Array) -> Float[Array, "... c"]:
     """For a GPU, XLA stores the terms of a longer sum, and compiles a reduction for minutes."""
-    total = jnp.zeros((), x.dtype)
+    total, inverse = jnp.zeros((), x.dtype), whiten.inverse
     for first in range(0, x.shape[-2], machine.LAUNCH_TERMS):
         own = slice(first, first + machine.LAUNCH_TERMS)
         terms = lax.square((x[..., own, :] - means[..., own, None]) * inverse[..., own, None])

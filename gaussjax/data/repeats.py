@@ -55,10 +55,14 @@ def _are_common(x: Float[Array, "n d"]) -> Bool[Array, ""]:
     return (leaders != namespace(x).arange(len(leaders))).mean() >= _WORTH_TRYING
 
 
+def _may_merge(rows: Rows) -> bool:
+    has_room = rows.x.size * rows.x.dtype.itemsize <= machine.SORTED_COPY_BYTES
+    return rows.complete and rows.labels is None and has_room
+
+
 def merged(rows: Rows) -> Rows | None:
     """The rows that stand for others, with their weight, or None where that would save little."""
-    plain = rows.complete and rows.labels is None and rows.x.nbytes <= machine.SORTED_COPY_BYTES
-    if not plain or not _are_common(rows.x):
+    if not _may_merge(rows) or not _are_common(rows.x):
         return None
     weights = np.bincount(_leaders(rows.x), rows.weights)
     kept = np.flatnonzero(weights > 0)
@@ -67,15 +71,19 @@ def merged(rows: Rows) -> Rows | None:
     )
 
 
-def counted(rows: Rows) -> Rows:
-    """`merged` within a program, where rows keep their places and only lose their weight.
+def merged_in_place(rows: Rows) -> Rows | None:
+    """`merged` within a program, where the rows that are left come first, and the rest is padding.
 
     Rows that have weights are left alone, since float32 could not sum very many of those.
     """
-    if rows.weights is not None:
-        return rows
-    ones = rows.counted.astype(np.int32)
-    tally = lambda: jnp.zeros_like(ones).at[_leaders(rows.x)].add(ones)
-    counts = control.when(_are_common(rows.x), tally, ones)
-    # A row of padding may now stand for others, so the weights alone say what is in use.
-    return replace(rows, weights=counts.astype(rows.x.dtype), length=None)
+    if rows.weights is not None or not _may_merge(rows):
+        return None
+    n, ones = len(rows), rows.counted.astype(np.int32)
+
+    def merge() -> tuple[Array, Array, Array]:
+        counts = jnp.zeros_like(ones).at[_leaders(rows.x)].add(ones)
+        kept = jnp.flatnonzero(counts, size=n)
+        return rows.x[kept], counts[kept], jnp.count_nonzero(counts).astype(np.int32)
+
+    x, counts, length = control.when(_are_common(rows.x), merge, (rows.x, ones, rows.n_in_use))
+    return replace(rows, x=x, weights=counts.astype(x.dtype), length=length)

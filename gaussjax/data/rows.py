@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 
 from gaussjax.core import machine
 from gaussjax.core.arrays import Array, namespace
+from gaussjax.core.fusion import stored
 from gaussjax.core.pytree import leading, pytree, static, take
 
 T = TypeVar("T")
@@ -44,6 +45,11 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.x)
+
+    @property
+    def n_in_use(self) -> Int[Array, ""]:
+        """The rows before any padding."""
+        return np.int32(len(self)) if self.length is None else self.length
 
     @property
     def complete(self) -> bool:
@@ -89,7 +95,7 @@ def _slice(rows: Rows, start: Array, size: int) -> Rows:
         """Narrow rows are stored as columns. XLA would fuse that in, and then not vectorise."""
         if not 0 < rows.x.shape[1] <= machine.NARROW_ROW or size < machine.FEWEST_CHUNK_ROWS:
             return x()
-        return lax.cond(start >= 0, lambda: x().T, lambda: jnp.zeros_like(chunk.x.T)).T
+        return stored(start >= 0, lambda: x().T).T
 
     def on_gpu() -> Array:
         """From a slice of rows, XLA would move the transpose out of the loop and copy them all."""
@@ -119,14 +125,16 @@ def chunk_at(rows: Rows, number: Any, size: int) -> tuple[Rows, Array]:
     return chunk.silenced() if rows.weights is not None or rows.missing else chunk, start
 
 
+def n_chunks(rows: Rows, size: int) -> Int[Array, ""]:
+    """Those that are in use."""
+    return -(-rows.n_in_use // size)
+
+
 def for_chunks(step: Callable[[Array, T], T], state: T, rows: Rows, size: int) -> T:
     """Only the chunks in use are visited, so padding costs no time."""
     if rows.length is None and len(rows) == size:
         return step(np.int32(0), state)
-    count = -(-(len(rows) if rows.length is None else rows.length) // size)
-    return lax.fori_loop(
-        np.int32(0), count if rows.length is not None else np.int32(count), step, state
-    )
+    return lax.fori_loop(np.int32(0), n_chunks(rows, size), step, state)
 
 
 def with_chunk_size(

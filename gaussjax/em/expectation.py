@@ -13,12 +13,12 @@ from gaussjax.core import control, machine
 from gaussjax.core.arrays import Array, is_on_host
 from gaussjax.core.batching import any_in_batch
 from gaussjax.core.pytree import choose, sparse_jvp
-from gaussjax.data import blocks
+from gaussjax.data import blocks, repeats
 from gaussjax.data.rows import Rows
 from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.log_joint import Terms, work_per_row
-from gaussjax.em.kernels import centred, fused, paired, pruned, quadratic
-from gaussjax.em.kernels.interface import Expectation, Frame
+from gaussjax.em.kernels import centred, fused, lanes, paired, pruned, quadratic
+from gaussjax.em.kernels.interface import Expectation, Frame, Kernel
 
 Result = tuple[Statistics, Float[Array, ""]]
 
@@ -42,43 +42,70 @@ def _repays(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
     return is_large(data)
 
 
-def is_promising(terms: Terms, frame: Frame, complete: bool) -> Bool[Array, ""] | None:
-    """Whether to try the quadratic kernel, or None where it does not apply."""
-    if not quadratic.suits(terms, frame, complete):
-        return None
+def _on_cpu(terms: Terms, frame: Frame, data: blocks.Data) -> Kernel:
+    """The kernel that is accurate for any model, if this is a CPU."""
+    rows = blocks.like(data)
+    here = machine.is_cpu() and (not control.is_plain() or is_on_host(rows.x))
+    if not (here and _repays(terms, frame, data)):
+        return centred
+    if lanes.suits(terms, frame, rows):
+        return lanes
+    return pruned if pruned.suits(terms, frame, rows) else centred
+
+
+def _elsewhere(terms: Terms, frame: Frame, data: blocks.Data) -> Kernel:
+    """The same, for an accelerator."""
+    rows = blocks.like(data)
+    is_tiny = rows.is_small and rows.length is not None  # Not even worth tracing another kernel.
+    if fused.suits(terms, frame, rows.complete) and not is_tiny:
+        return fused
+    return paired if paired.suits(terms, rows.complete) and is_large(data) else centred
+
+
+def takes_lanes(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
+    return _on_cpu(terms, frame, data) is lanes
+
+
+def _may_overlap(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
+    """Whether the quadratic kernel could be the fastest."""
+    suits = quadratic.suits(terms, frame, blocks.like(data).complete)
+    return suits and _repays(terms, frame, data) and not takes_lanes(terms, frame, data)
+
+
+@control.piece()
+def _is_promising(terms: Terms, frame: Frame) -> Bool[Array, ""]:
+    """Whether to try the quadratic kernel on this model."""
     near = quadratic.is_promising(lax.stop_gradient(terms))
 
     def on_accelerator() -> Any:
         """It must store the features, and so does better with either kernel of its own."""
-        if fused.suits(terms, frame, complete):
+        if fused.suits(terms, frame, True):
             return False
-        sparse = paired.suits(terms, complete) and terms.has_kernel()
+        sparse = paired.suits(terms, True) and terms.has_kernel()
         return near & (paired.is_crowded(terms, frame) if sparse else True)
 
     return lax.platform_dependent(cpu=lambda: near, default=on_accelerator)
 
 
-def prunes(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
-    """Whether a CPU would take the pruned kernel."""
-    rows = blocks.like(data)
-    on_cpu = machine.is_cpu() and (not control.is_plain() or is_on_host(rows.x))
-    return on_cpu and _repays(terms, frame, data) and pruned.suits(terms, frame, rows)
-
-
 def remember(terms: Terms, frame: Frame, data: blocks.Data) -> Any:
     """The first `memory` for a run of many passes."""
-    return pruned.init(terms, frame, data) if prunes(terms, frame, data) else None
+    kernel = _on_cpu(terms, frame, data)
+    if kernel is lanes and not control.is_plain():  # A plain run has merged them already.
+        return repeats.merged_in_place(blocks.source(data))
+    return pruned.init(terms, frame, data) if kernel is pruned else None
 
 
 def expect(
-    terms: Terms, frame: Frame, data: blocks.Data, promising: Any, memory: Any = None
+    terms: Terms, frame: Frame, data: blocks.Data, memory: Any = None, hopeful: bool = True
 ) -> tuple[Result, Any]:
-    """The statistics and the log-likelihood, and what the kernels keep for the next pass."""
+    """The statistics and the log-likelihood, and what the kernels keep for the next pass.
+
+    Unless `hopeful`, the quadratic kernel is not tried, so the memory is always brought up to date.
+    """
     found: Any = None if control.is_plain() else _nothing(terms, frame, data)
-    if promising is not None and _repays(terms, frame, data):
-        found = control.when(
-            promising, lambda: quadratic.expect(terms, frame, data, None)[0], found
-        )
+    if hopeful and _may_overlap(terms, frame, data):
+        attempt = lambda: quadratic.expect(terms, frame, data, None)[0]
+        found = control.when(_is_promising(terms, frame), attempt, found)
 
     def measure(state: tuple) -> tuple:
         old, memory, attempt = state
@@ -100,16 +127,10 @@ def expect(
 def _carefully(
     terms: Terms, frame: Frame, data: blocks.Data, memory: Any
 ) -> tuple[Expectation, Any]:
-    rows, elsewhere = blocks.like(data), centred
-    is_tiny = rows.is_small and rows.length is not None  # Not even worth tracing another kernel.
-    if fused.suits(terms, frame, rows.complete) and not is_tiny:
-        elsewhere = fused
-    elif paired.suits(terms, rows.complete) and _repays(terms, frame, data):
-        elsewhere = paired
+    on_cpu, elsewhere = _on_cpu(terms, frame, data), _elsewhere(terms, frame, data)
     by = lambda kernel: partial(kernel.expect, terms, frame, data, memory)
     if not machine.is_cpu():
         return by(elsewhere)()
-    on_cpu = pruned if prunes(terms, frame, data) else centred
     if control.is_plain() or on_cpu is elsewhere:
         return by(on_cpu)()
     # A program that is traced on a CPU may yet be compiled for another device.
@@ -124,8 +145,7 @@ def _nothing(terms: Terms, frame: Frame, data: blocks.Data) -> Expectation:
 @jax.custom_jvp
 def expect_once(terms: Terms, frame: Frame, rows: Rows) -> Result:
     """`expect` within one program, with a derivative and with no memory."""
-    promising = is_promising(terms, frame, rows.complete) if is_large(rows) else None
-    return expect(terms, frame, rows, promising)[0]
+    return expect(terms, frame, rows)[0]
 
 
 @partial(expect_once.defjvp, symbolic_zeros=True)

@@ -90,11 +90,11 @@ def step(
 
 
 def _step(model: Mixture, data: blocks.Data, setup: Setup, maximising: bool) -> tuple:
-    terms, frame, promising = update.prepare(Layout.of(model), ravel(model), data, setup, True)
+    terms, frame = update.prepare(Layout.of(model), ravel(model), data, setup, True)
     if isinstance(data, Rows):
         statistics, log_likelihood = expectation.expect_once(terms, frame, data)
     else:
-        (statistics, log_likelihood), _ = expectation.expect(terms, frame, data, promising)
+        (statistics, log_likelihood), _ = expectation.expect(terms, frame, data)
     return statistics, log_likelihood, m_step(statistics, setup, model) if maximising else None
 
 
@@ -166,7 +166,8 @@ def converge(
     data, stride, advance = _pace(data, k, setup, stopping)
     layout, memory = Layout.of(start), None
     if advance is _until_done:
-        memory = update.first_memory(layout, ravel(start), data, setup)
+        evaluate, memory = update.for_run(layout, ravel(start), data, setup)
+        advance = partial(_until_done, evaluate=evaluate)
     run = _as_run(outcome, start, stopping, memory)
     run = run if resume is None else resume(run)
     if not control.is_plain():
@@ -194,9 +195,15 @@ def _pace(
 
 
 def _until_done(
-    layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
+    layout: Layout,
+    run: driver.Run,
+    data: blocks.Data,
+    setup: Setup,
+    stopping: Stopping,
+    pause: Any,
+    evaluate: Callable = update.evaluate,
 ) -> driver.Run:
-    mapping = update.as_map(layout, setup, partial(update.evaluate, layout, data, setup))
+    mapping = update.as_map(layout, setup, partial(evaluate, layout, data, setup))
     return driver.until_done(run, mapping, stopping, pause)
 
 

@@ -1,12 +1,13 @@
 """One E-step and one M-step, as the map that the loop iterates."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from gaussjax.core import control
 from gaussjax.core.arrays import Array
@@ -17,7 +18,8 @@ from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.em import expectation
 from gaussjax.em.families.base import Setup
-from gaussjax.em.kernels.interface import Frame
+from gaussjax.em.kernels import interface, lanes
+from gaussjax.em.kernels.interface import Frame, Sums
 from gaussjax.iterate.driver import Map
 from gaussjax.iterate.loop import Evaluation
 
@@ -32,20 +34,19 @@ def prepare(
     data: blocks.Data,
     setup: Setup,
     textbook: bool = False,
-) -> tuple[Terms, Frame, Any]:
+) -> tuple[Terms, Frame]:
     """Factors the model, once for all the blocks. A `textbook` scatter is never whitened."""
-    complete = blocks.like(data).complete
-    has_choice = complete and expectation.is_large(data)
-    return _prepare(layout, point, setup, has_choice, not textbook and setup.whitens(complete))
+    return _prepare(
+        layout, point, setup, not textbook and setup.whitens(blocks.like(data).complete)
+    )
 
 
-@control.piece(0, 3, 4, fetch=False)
+@control.piece(0, 3, fetch=False)
 def _prepare(
-    layout: Layout, point: Float[Array, " p"], setup: Setup, has_choice: bool, whitened: bool
-) -> tuple[Terms, Frame, Any]:
+    layout: Layout, point: Float[Array, " p"], setup: Setup, whitened: bool
+) -> tuple[Terms, Frame]:
     terms = setup.family.terms(layout.unravel(point), setup)
-    frame = Frame.of(terms, setup.request.structure, whitened)
-    return terms, frame, expectation.is_promising(terms, frame, True) if has_choice else None
+    return terms, Frame.of(terms, setup.request.structure, whitened)
 
 
 @control.piece(0)
@@ -86,9 +87,35 @@ def _maximise(
 def evaluate(
     layout: Layout, data: blocks.Data, setup: Setup, point: Float[Array, " p"], memory: Any
 ) -> tuple[Evaluation, Any]:
-    terms, frame, promising = prepare(layout, point, data, setup)
-    found, memory = expectation.expect(terms, frame, data, promising, memory)
+    terms, frame = prepare(layout, point, data, setup)
+    found, memory = expectation.expect(terms, frame, data, memory)
     return _maximise(layout, point, found, setup, frame.whiten), memory
+
+
+def _evaluate_briefly(
+    layout: Layout, data: blocks.Data, setup: Setup, point: Float[Array, " p"], memory: Any
+) -> tuple[Evaluation, Any]:
+    """`evaluate` in fewer calls, for the lane kernel, whose whole pass costs no more than ten.
+
+    Its small model is factored again in each call, and the M-step is queued behind the pass.
+    """
+    sums = blocks.summed(partial(_sum_in_lanes, layout, point, setup), data)
+    found, accurate = _conclude(layout, point, setup, sums)
+    return (found, memory) if accurate else evaluate(layout, data, setup, point, memory)
+
+
+@control.piece(0, fetch=False, hot=True)
+def _sum_in_lanes(layout: Layout, point: Float[Array, " p"], setup: Setup, rows: Rows) -> Sums:
+    return lanes.sums(*prepare(layout, point, rows, setup), rows, True)
+
+
+@control.piece(0)
+def _conclude(
+    layout: Layout, point: Float[Array, " p"], setup: Setup, sums: Sums
+) -> tuple[Evaluation, Bool[Array, ""]]:
+    _, frame = _prepare(layout, point, setup, setup.whitens(complete=True))
+    found = interface.expectation(sums, frame)
+    return _maximise(layout, point, found[:2], setup, frame.whiten), found.accurate
 
 
 def evaluate_once(
@@ -96,7 +123,7 @@ def evaluate_once(
 ) -> Evaluation:
     """`evaluate` within one program, with a derivative."""
     rows, setup = data
-    terms, frame, _ = prepare(layout, point, rows, setup)
+    terms, frame = prepare(layout, point, rows, setup)
     return _maximise(
         layout, point, expectation.expect_once(terms, frame, rows), setup, frame.whiten
     )
@@ -107,6 +134,10 @@ def as_map(layout: Layout, setup: Setup, evaluate: Callable) -> Map:
     return Map(evaluate, lambda: ravel(setup.family.positive(zeros())) > 0)
 
 
-def first_memory(layout: Layout, point: Float[Array, " p"], data: blocks.Data, setup: Setup) -> Any:
-    terms, frame, _ = prepare(layout, point, data, setup)
-    return expectation.remember(terms, frame, data)
+def for_run(
+    layout: Layout, point: Float[Array, " p"], data: blocks.Data, setup: Setup
+) -> tuple[Callable, Any]:
+    """The form of `evaluate` that suits a run of many steps, and its first memory."""
+    terms, frame = prepare(layout, point, data, setup)
+    is_brief = control.is_plain() and expectation.takes_lanes(terms, frame, data)
+    return _evaluate_briefly if is_brief else evaluate, expectation.remember(terms, frame, data)

@@ -99,8 +99,7 @@ def likelihood(mixture: Mixture, rows: Rows, memory: Any = None) -> Float[Array,
     """ℓ, with the gradient of Q, which is the same (Fisher's identity) and needs only sums."""
     terms = lax.stop_gradient(mixture).terms()
     frame = Frame.of(terms, mixture.structure)
-    promising = expectation.is_promising(terms, frame, rows.complete)
-    (statistics, log_likelihood), _ = expectation.expect(terms, frame, rows, promising, memory)
+    (statistics, log_likelihood), _ = expectation.expect(terms, frame, rows, memory)
     q = expected_log_density(mixture, statistics)
     return log_likelihood + (q - lax.stop_gradient(q))
 
@@ -130,7 +129,7 @@ class _Landscape:
 
     def minibatch(self, step: Array, size: int) -> Rows:
         assert self.key is not None
-        n = jnp.asarray(len(self.rows)) if self.rows.length is None else self.rows.length
+        n = jnp.asarray(self.rows.n_in_use)
         picks = jax.random.randint(jax.random.fold_in(self.key, step), (size,), 0, n)
         batch = replace(self.rows.map(lambda a: a[picks]), mesh=None, axes=())
         return replace(batch, weights=batch.counted * (n.astype(self.weight.dtype) / size))
@@ -158,7 +157,7 @@ def _survey(mixture: Mixture, rows: Rows, remembers: bool) -> tuple[Float[Array,
     terms = mixture.terms()
     frame = Frame.of(terms, mixture.structure)
     memory = expectation.remember(terms, frame, rows) if remembers else None
-    (_, log_likelihood), memory = expectation.expect(terms, frame, rows, None, memory)
+    (_, log_likelihood), memory = expectation.expect(terms, frame, rows, memory, hopeful=False)
     return log_likelihood, memory
 
 

@@ -65,7 +65,6 @@ def test_compiled_work_comes_back_in_order_and_reads_only_a_little_ahead(
     read, double = [], jax.jit(lambda a: 2 * a)
     items = (read.append(i) or np.float32(i) for i in range(30))
     for i, found in enumerate(threads.queue_in_order(double, items)):
-        assert isinstance(found, np.ndarray)
         assert found == 2 * i
         assert len(read) <= i + 5
     assert len(read) == 30

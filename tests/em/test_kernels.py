@@ -12,11 +12,13 @@ from sklearn.mixture import GaussianMixture
 
 import gaussjax as gj
 from gaussjax.core import machine
+from gaussjax.core.arrays import to_host
 from gaussjax.covariance import structures, whitening
 from gaussjax.covariance.storage import Cholesky
 from gaussjax.data import blocks, repeats
 from gaussjax.data.rows import Rows
-from gaussjax.em.kernels import centred, fused, paired, pruned, quadratic
+from gaussjax.em import update
+from gaussjax.em.kernels import centred, features, fused, lanes, paired, pruned, quadratic
 from gaussjax.em.kernels.interface import Frame
 from tests.helpers import (
     CENTRES,
@@ -53,13 +55,14 @@ def assert_scipys(statistics, total, m, x):
 def ran(monkeypatch, cpu):
     """The names of the kernels that are called, in order."""
     names = []
-    for kernel in (centred, fused, paired, pruned, quadratic):
 
-        def spy(*arguments, name=kernel.__name__, expect=kernel.expect):
-            names.append(name.split(".")[-1])
-            return expect(*arguments)
+    def watch(module, function, name):
+        real = getattr(module, function)
+        monkeypatch.setattr(module, function, lambda *a: names.append(name) or real(*a))
 
-        monkeypatch.setattr(kernel, "expect", spy)
+    for kernel in (centred, fused, lanes, paired, pruned, quadratic):
+        watch(kernel, "expect", kernel.__name__.split(".")[-1])
+    watch(update, "_conclude", "lanes, briefly")
     return names
 
 
@@ -67,6 +70,13 @@ def start(covariance="full"):
     return from_labels(X, (X[:, 0] > 1).astype(int), covariance)
 
 
+@pytest.fixture
+def no_lanes(monkeypatch):
+    """Narrow rows then take the kernels of wide ones."""
+    monkeypatch.setattr(machine, "MOST_LANE_FEATURES", 0)
+
+
+@pytest.mark.parametrize("in_lanes", [True, False])
 @pytest.mark.parametrize("covariance", ["full", "diag"])
 @pytest.mark.parametrize(
     ("centres", "first"),
@@ -81,7 +91,9 @@ def start(covariance="full"):
         ),  # A broad start, that only then turns out far.
     ],
 )
-def test_float32_gives_the_float64_answer(covariance, centres, first):
+def test_float32_gives_the_float64_answer(covariance, centres, first, in_lanes, request):
+    if not in_lanes:
+        request.getfixturevalue("no_lanes")
     x = blobs(0, centres, (20_000,) * 3)[0].astype(np.float32)
     means = (centres + 0.5).astype(np.float32)
     spreads = (first or 1) * (
@@ -117,7 +129,7 @@ def test_a_start_far_from_the_data_loses_nothing():
     close(gj.em_step(far, X)[0].covariances[0], np.cov(X.T, bias=True), 1e-5)
 
 
-def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, x64):
+def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, no_lanes, x64):
     x, groups = overlapping(n=9000)
     labels, weights = np.where(np.arange(9000) % 9, -1, groups), np.arange(9000) % 3
     for covariance in ("full", "diag"):
@@ -136,6 +148,9 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, x64):
         (fused, 2, 5, "full", 30),
         (fused, 1, 19, "full", 30),
         (fused, 4, 3, "diag", 1),
+        (lanes, 1, 1, "full", 1),
+        (lanes, 5, 16, "full", 30),
+        (lanes, 16, 3, "diag", 1),
         (paired, 6, 9, "full", 1),
         (paired, 20, 19, "diag", 2),
         (quadratic, 1, 3, "diag", 1),
@@ -202,14 +217,38 @@ def test_pruning_skips_most_components_and_its_bounds_survive_a_model_that_jumps
 
 
 @pytest.mark.parametrize(
-    ("spread", "options", "kernel"),
-    [(1, {}, "quadratic"), (300, {}, "pruned"), (1, {"noise": 0.0}, "centred")],
+    ("k", "spread", "options", "kernel"),
+    [
+        (9, 1, {}, "lanes, briefly"),
+        (9, 300, {}, "lanes, briefly"),
+        (17, 1, {}, "quadratic"),
+        (17, 300, {}, "pruned"),
+        (9, 1, {"noise": 0.0}, "centred"),
+    ],
 )
-def test_a_run_takes_the_kernel_that_suits_its_rows(spread, options, kernel, ran, x64):
-    m, x = scattered(2, 9, "full", spread)
+def test_a_run_takes_the_kernel_that_suits_its_rows(k, spread, options, kernel, ran, x64):
+    m, x = scattered(2, k, "full", spread)
     fit = gj.run_em(m, x, 3, **options)
     assert ran == [kernel] * 4
     close(fit.log_likelihood, log_likelihood(fit.mixture, x))
+
+
+def test_lanes_measure_again_after_a_distant_start(ran):
+    x = overlapping(n=20_000)[0].astype(np.float32)
+    far = gj.Mixture.from_covariances([1.0], [[1e6, -1e6, 1e6]], [np.eye(3)])
+    close(gj.run_em(far, x, 1).mixture.covariances[0], np.cov(x.T, bias=True), 1e-5)
+    assert ran == ["lanes, briefly", "lanes", "lanes", "lanes, briefly"]
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_lanes_keep_their_digits_over_many_equal_terms(whole, monkeypatch, cpu):
+    """Equal terms all round the same way, so one long sum of them would drift."""
+    monkeypatch.setattr(machine, "compiles_loops_whole", lambda plain: whole)
+    n, m = 4_000_000 + whole, gj.Mixture.from_covariances([0.3, 0.7], [[0], [1]], [[[1]], [[2]]])
+    x, terms = np.full((n, 1), 0.4, np.float32), m.terms()
+    found = lanes.expect(terms, Frame.of(terms, m.structure), Rows(x), None)[0]
+    close(found.statistics.count / n, softmax(log_joint(m, x[:1])[0]), 2e-5)
+    close(found.log_likelihood / n, log_likelihood(m, x[:1]), 2e-5)
 
 
 def test_an_accelerator_is_sent_its_rows_once_and_takes_the_fused_kernel(monkeypatch, ran):
@@ -225,9 +264,15 @@ def test_an_accelerator_is_sent_its_rows_once_and_takes_the_fused_kernel(monkeyp
 
 @pytest.mark.parametrize(
     ("kernel", "d", "k", "family"),
-    [(fused, 3, 4, {}), (fused, 2, 17, {}), (paired, 5, 9, {}), (paired, 5, 9, {"tails": 3.0})],
+    [
+        (fused, 3, 4, {}),
+        (fused, 2, 17, {}),
+        (lanes, 3, 4, {}),
+        (paired, 5, 9, {}),
+        (paired, 5, 9, {"tails": 3.0}),
+    ],
 )
-def test_an_accelerators_kernels_equal_the_centred_one_with_every_option(kernel, d, k, family, x64):
+def test_the_other_kernels_equal_the_centred_one_with_every_option(kernel, d, k, family, x64):
     m, x = scattered(d, k, "full", 4, 3001)
     m = gj.StudentMixture.from_mixture(m, family["tails"]) if family else m
     x[5, 0], numbers = 1e4, np.arange(len(x))
@@ -258,37 +303,42 @@ def test_an_accelerator_has_the_same_features(dense, monkeypatch):
     monkeypatch.setattr(machine, "is_cpu", lambda: False)
     y = np.vstack([np.ones(7), x])
     expected = (y[:, None] * y)[np.triu_indices(6)] if dense else np.vstack([y, y[1:] ** 2])
-    close(quadratic.features(x, dense), expected.astype(np.float32), 1e-6)
+    close(features.of(x, dense), expected.astype(np.float32), 1e-6)
 
 
 def test_an_accelerator_has_the_same_diagonal_distance(x64):
     m, x = scattered(70, 3, "diag", 2, 200)
-    found = whitening._launch_by_launch(x.T[None], m.means, m.terms().whiten.inverse)
+    found = whitening._launch_by_launch(m.terms().whiten, x.T[None], m.means)
     close(found, ((x - np.asarray(m.means)[:, None]) ** 2 / m.components.variance[:, None]).sum(2))
 
 
 def test_past_the_budget_for_a_sorted_copy_the_rows_are_walked_as_they_lie(monkeypatch, x64):
-    m, x = scattered(2, 9, "full", 300)
+    m, x = scattered(2, 17, "full", 300)
     expected = gj.run_em(m, x, 3)
     monkeypatch.setattr(machine, "SORTED_COPY_BYTES", 1000)
     monkeypatch.setattr(pruned.tiling, "arrange", pytest.fail)
     close(gj.run_em(m, x, 3), expected)
 
 
-def test_both_drivers_agree_and_a_plain_call_repeats_to_the_bit(x64):
+@pytest.mark.parametrize("k", [9, 17])
+def test_both_drivers_agree_and_a_plain_call_repeats_to_the_bit(k, x64):
+    chex.clear_trace_counter()
     plain = lambda m, x: gj.run_em(m, x, 5)
     traced = jax.jit(chex.assert_max_traces(plain, n=1))
     for spread in (1, 300):
-        problem = scattered(2, 9, "full", spread, 70_001)
+        problem = scattered(2, k, "full", spread, 70_001)
         chex.assert_trees_all_equal(plain(*problem), plain(*problem))
         chex.assert_trees_all_equal_shapes_and_dtypes(traced(*problem), plain(*problem))
         close(traced(*problem), plain(*problem))
 
 
-@pytest.mark.parametrize(("n", "fast"), [(20_000, set()), (70_001, {"quadratic", "pruned"})])
-def test_a_program_holds_the_fast_kernels_only_if_they_repay_compiling(n, fast, ran):
-    jax.eval_shape(gj.run_em, scattered(2, 9, "full", 1)[0], shaped(n, 2))
-    assert set(ran) & {"quadratic", "pruned"} == fast
+@pytest.mark.parametrize(
+    ("n", "k", "fast"),
+    [(20_000, 9, set()), (70_001, 9, {"lanes"}), (70_001, 17, {"quadratic", "pruned"})],
+)
+def test_a_program_holds_the_fast_kernels_only_if_they_repay_compiling(n, k, fast, ran):
+    jax.eval_shape(gj.run_em, scattered(2, k, "full", 1)[0], shaped(n, 2))
+    assert set(ran) & {"lanes", "quadratic", "pruned"} == fast
 
 
 def test_tracing_a_diagonal_step_lists_no_pairs_of_columns():
@@ -313,12 +363,20 @@ def test_rows_that_repeat_are_merged_and_give_the_same_run(weighted, x64):
     close(gj.run_em(m, x, 5, sample_weight=weights).mixture, stepped)
 
 
-def test_a_program_merges_rows_that_repeat_too(cpu, x64):
-    m, x = scattered(2, 9, "full", 300, 70_001)
+@pytest.mark.parametrize("k", [9, 17])
+def test_a_program_merges_rows_that_repeat_too(k, cpu, x64):
+    m, x = scattered(2, k, "full", 300, 70_001)
     x = x.round()
     x[::50] += np.random.default_rng(0).random((1401, 2))  # Some of these share a slot.
-    weights = np.asarray(jax.jit(repeats.counted)(Rows(x, length=np.int32(70_000))).counted)
-    assert np.count_nonzero(weights) < len(x) / 10
-    values, kinds = np.unique(x, axis=0, return_inverse=True)
-    assert (np.bincount(kinds, weights) == np.bincount(kinds[:-1], minlength=len(values))).all()
+    left = to_host(jax.jit(repeats.merged_in_place)(Rows(x, length=np.int32(70_000)))).trimmed()
+    assert len(left) < len(x) / 10
+    restored = np.repeat(left.x, left.weights.astype(int), 0)
+    np.testing.assert_array_equal(restored[np.lexsort(restored.T)], x[np.lexsort(x[:-1].T)])
     close(jax.jit(gj.run_em, static_argnums=2)(m, x, 3), gj.run_em(m, x, 3))
+
+
+def test_lanes_serve_a_batch_whose_members_repeat_their_rows_or_do_not(cpu):
+    m, x = scattered(2, 9, "full", 3, 70_001)
+    x[0], run = 1e15, lambda x: gj.run_em(m, x, 1).log_likelihood
+    both = np.stack([x, x.round()]).astype(np.float32)
+    close(jax.vmap(run)(both), np.array([run(each) for each in both]), 1e-5)

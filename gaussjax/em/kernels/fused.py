@@ -14,13 +14,13 @@ import optax
 from jax import lax
 from jaxtyping import Float
 
-from gaussjax.core import control, linalg, machine
+from gaussjax.core import control, machine
 from gaussjax.core.arrays import Array
 from gaussjax.core.pytree import take
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, fold_rows
 from gaussjax.distributions.log_joint import Terms
-from gaussjax.em.kernels import quadratic
+from gaussjax.em.kernels import features
 from gaussjax.em.kernels.interface import Expectation, Frame, Sums, expectation
 
 # Each component's weighted sum of φ(x − its origin), and the log-likelihood.
@@ -41,30 +41,23 @@ def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[
 @control.piece(fetch=False, hot=True)
 def _sums(terms: Terms, frame: Frame, rows: Rows) -> Sums:
     d = rows.x.shape[1]
-    features = partial(_weighted_features, frame.dense)
+    terms_of = partial(features.weighted, frame.dense)
 
     def of_chunk(chunk: Rows, _: Array, terms: Terms, frame: Frame) -> Found:
-        by_xla = partial(_by_reductions, features)
+        by_xla = partial(_by_reductions, terms_of)
         is_suited = len(chunk) >= machine.HOPPER_ROWS and chunk.labels is None
         if not (is_suited and machine.has_kernels(chunk.x.dtype)):
             return by_xla(terms, frame, chunk)
         from gaussjax.em.kernels import hopper  # Slow to import.
 
-        by_kernel = partial(hopper.narrow_sums, features)
+        by_kernel = partial(hopper.narrow_sums, terms_of)
         return lax.platform_dependent(terms, frame, chunk, cuda=by_kernel, default=by_xla)
 
     sums, log_likelihood = fold_rows(of_chunk, rows, 3 + d, given=(terms, frame))
-    return Sums(quadratic.as_moments(sums, d, frame.dense), log_likelihood)
+    return Sums(features.as_moments(sums, d, frame.dense), log_likelihood)
 
 
-def _weighted_features(dense: bool, weights: Array, columns: list[Array]) -> list[Array]:
-    """w φ(x), with an array for each column and for each feature."""
-    first, numbers = [weights * column for column in columns], range(len(columns))
-    pairs = zip(*(linalg.triangle(len(columns))[0] if dense else [numbers] * 2), strict=True)
-    return [weights, *first, *(first[i] * columns[j] for i, j in pairs)]
-
-
-def _by_reductions(features: Callable, terms: Terms, frame: Frame, chunk: Rows) -> Found:
+def _by_reductions(terms_of: Callable, terms: Terms, frame: Frame, chunk: Rows) -> Found:
     # XLA fuses slices into what reads them, where it would store a transpose.
     chunk = replace(chunk, x=jnp.stack(jnp.unstack(chunk.x, axis=1)).T)
     k, zero = len(terms.means), np.zeros((), chunk.x.dtype)
@@ -88,10 +81,10 @@ def _by_reductions(features: Callable, terms: Terms, frame: Frame, chunk: Rows) 
     columns = list(jnp.unstack(frame.residuals(chunk.x.T[None]), axis=1))
 
     # A state is a row and some sums. Were each sum to read the weights, XLA would store those.
-    settle = lambda state: optax.tree.add(features(*state[:2]), state[2])
+    settle = lambda state: optax.tree.add(terms_of(*state[:2]), state[2])
     blank = [zero] * len(columns)
     merge = lambda a, b: (zero, blank, optax.tree.add(settle(a), settle(b)))
-    nothing = features(zero, blank)
+    nothing = terms_of(zero, blank)
     rows = (weights, columns, [jnp.zeros_like(weights)] * len(nothing))
     sums = settle(lax.reduce(rows, (zero, blank, nothing), merge, [1]))
     return jnp.stack(sums), ((peak + jnp.log(evidence)) * chunk.counted).sum()

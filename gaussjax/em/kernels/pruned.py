@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from gaussjax.core import control, linalg, machine
-from gaussjax.core.arrays import Array
+from gaussjax.core.arrays import Array, to_host
 from gaussjax.core.pytree import choose
 from gaussjax.core.threads import queue_in_order
 from gaussjax.covariance.storage import Factors, Independent
@@ -80,8 +80,8 @@ def expect(
     change = _Change.since(memory.terms, terms, frame, memory.work < np.inf)
     sort = lambda: (tiling.arrange(terms, data, frame.dense), np.zeros((), terms.means.dtype))
     tiles, work = control.when(memory.work > _WORK_BETWEEN_SORTS, sort, (memory.tiles, memory.work))
-    each = queue_in_order if control.is_plain() else map
-    found = each(partial(_sums_of_tiles, terms, frame, change), tiles)
+    visit = partial(_sums_of_tiles, terms, frame, change)
+    found = map(to_host, queue_in_order(visit, tiles)) if control.is_plain() else map(visit, tiles)
     sums, nearest, tried = zip(*found, strict=True)
     tiles = [block._replace(nearest=new) for block, new in zip(tiles, nearest, strict=True)]
     work = work + sum(tried) / (len(blocks.source(data)) * len(terms.means))

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Bool, Float
 
 from gaussjax.core import control, linalg, machine
@@ -20,8 +19,8 @@ from gaussjax.covariance.storage import Cholesky, Diagonal, Factors, Independent
 from gaussjax.covariance.whitening import Triangular
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, fold_rows
-from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms
+from gaussjax.em.kernels import features
 from gaussjax.em.kernels.interface import Expectation, Frame, assign
 
 # Terms of size B round to about eps · B / √D in any one direction. This keeps that under 1e-4 of
@@ -98,33 +97,6 @@ def cancellation(
     return (precisions * (offsets**2 + variances)).sum(-1) / _limit(offsets.shape[1])
 
 
-def features(y: Float[Array, "d c"], dense: bool) -> Float[Array, "f c"]:
-    """φ for each column: 1, its values, and their products or else their squares."""
-    y = jnp.vstack([jnp.ones_like(y[:1]), y])
-
-    def by_gathers(y: Array) -> Array:
-        (i, j), _ = linalg.triangle(len(y) if dense else 0)
-        if not dense:  # It has no pairs, and must not pay D² to list them.
-            i, j = np.r_[np.zeros(len(y), int), 1 : len(y)], np.r_[: len(y), 1 : len(y)]
-        return y[i] * y[j]
-
-    def by_slices(y: Array) -> Array:
-        """Without the barrier, an accelerator would transpose the rows anew for each product."""
-        y = lax.optimization_barrier(y)
-        products = [y[i : i + 1] * y[i:] for i in range(1, len(y))] if dense else [y[1:] ** 2]
-        return jnp.vstack([y, *products])
-
-    return by_gathers(y) if machine.is_cpu() else by_slices(y)
-
-
-def as_moments(sums: Float[Array, "f k"], d: int, dense: bool) -> Moments:
-    """Each component's weighted sum of φ, as its moments about the centre."""
-    second = sums.T[:, d + 1 :]
-    return Moments(
-        sums[0], sums[1 : d + 1].T, second[:, linalg.triangle(d)[1]] if dense else second
-    )
-
-
 def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[Expectation, Any]:
     axes, local, coefficients = _coefficients(terms, frame.dense)
     of_block = lambda block: _sums(axes, coefficients, block, frame.dense)
@@ -153,7 +125,7 @@ def _sums(
 ) -> tuple[Float[Array, "f k"], Float[Array, ""]]:
     def of_chunk(chunk: Rows, _: Array) -> tuple[Array, Array]:
         y = chunk.x.T - axes.centre[:, None]
-        phi = features(axes.whiten(y) if axes.whiten else y, dense)
+        phi = features.of(axes.whiten(y) if axes.whiten else y, dense)
         weights, log_likelihood = assign(linalg.matmul(coefficients, phi), chunk)
         return linalg.einsum("fc,kc->fk", phi, weights), log_likelihood
 
@@ -169,7 +141,9 @@ def _sums(
 def _expectation(
     local: Terms, frame: Frame, axes: _Axes, sums: Float[Array, "f k"], log_likelihood: Array
 ) -> Expectation:
-    found = as_moments(sums, len(axes.centre), frame.dense).centred(jnp.zeros_like(local.means))
+    found = features.as_moments(sums, len(axes.centre), frame.dense).centred(
+        jnp.zeros_like(local.means)
+    )
     # What was found may be much tighter than the model was, so it must pass the bound too.
     mean, scatter, spread = found.mean, found.scatter, found.covariance
     scale = Cholesky(linalg.cholesky(spread)) if frame.dense else Diagonal(jnp.sqrt(spread))

@@ -13,7 +13,7 @@ from gaussjax.core.arrays import Array
 from gaussjax.core.numerics import largest, least_along_rows, total
 from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms
-from gaussjax.em.kernels import quadratic
+from gaussjax.em.kernels import features
 from gaussjax.em.kernels.interface import Frame, Sums
 
 T = TypeVar("T")
@@ -130,12 +130,10 @@ def add_tile(
         # One product serves every component whose rounding here is small beside its whole count.
         centre, cancellation = local[0], pick(local[1], components)
         near = counts * cancellation <= jnp.maximum(counts, weight * pick(frame.shares, components))
-        features = quadratic.features(x - centre[:, None], frame.dense)
+        phi = features.of(x - centre[:, None], frame.dense)
 
         def about_centre(own: Frame, shares: Array) -> Moments:
-            found = quadratic.as_moments(
-                linalg.einsum("fc,kc->fk", features, shares), len(x), own.dense
-            )
+            found = features.as_moments(linalg.einsum("fc,kc->fk", phi, shares), len(x), own.dense)
             return own.adopt(found.about(own.origins - centre[None]))
 
         moments = add(moments, wanted & near, min(2 * size, len(counts)), about_centre)

@@ -48,7 +48,7 @@ def tile_size(rows: Rows, k: int) -> int:
 def arrange(terms: Terms, data: blocks.Data, dense: bool) -> list[Tiles]:
     """Sorts the rows by their best component, and then by how far they lie from it."""
     if not control.is_plain():  # A plain run has merged them already.
-        data = repeats.counted(blocks.source(data))
+        data = repeats.merged_in_place(blocks.source(data)) or data
     rows, k = blocks.source(data), len(terms.means)
     size, terms = tile_size(rows, k), to_host(terms) if control.is_plain() else terms
     xp = namespace(terms.means)

@@ -1,0 +1,41 @@
+"""Steers what XLA fuses on a CPU. Nothing here changes a value."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import optax
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jaxtyping import Bool
+
+from gaussjax.core.arrays import Array
+
+T = TypeVar("T")
+
+
+def stored(always: Bool[Array, ""], compute: Callable[[], T]) -> T:
+    """`compute()`, found once and kept, where XLA would find it anew in each loop that reads it.
+
+    Nothing is fused across a branch. `always` is true, but not so that the compiler can tell.
+    """
+    compute = jax.jit(compute)  # Traced once, for its shapes and for its branch.
+    return lax.cond(always, compute, lambda: optax.tree.zeros_like(jax.eval_shape(compute)))
+
+
+def as_one_kernel(loop: Callable[..., T], *arguments: Any) -> T:
+    """`loop(*arguments)`, compiled whole, so that its operations cost nothing to launch.
+
+    XLA marks its own smallest loops in this way. A marked one can call no library and no other
+    device, so it must hold only slices and elementwise operations, and close over no array.
+    """
+
+    # The compiler aborts on an argument that is unused, as a constant is once it has been folded
+    # in. So each is read, and the barriers hide what is constant and which results are needed.
+    @jax.jit
+    def whole(*arguments: Any) -> tuple[T, Any]:
+        return loop(*arguments), jax.tree.map(lambda a: a.ravel()[0], arguments)
+
+    found = whole(*lax.optimization_barrier(arguments))
+    marked: Any = set_xla_metadata(found, xla_cpu_small_call="true", inlineable="false")
+    return lax.optimization_barrier(marked)[0]

@@ -1,0 +1,109 @@
+"""For narrow rows and few components on a CPU, where products are too thin to run at full speed.
+
+The arithmetic is the centred kernel's, but all of it is elementwise, and so is compiled as one
+loop. Each sum is kept as a row of lanes, which are added up only at the end.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Float, Int
+
+from gaussjax.core import control, machine
+from gaussjax.core.arrays import Array
+from gaussjax.core.fusion import as_one_kernel, stored
+from gaussjax.core.numerics import bayes, exp_up_to_one
+from gaussjax.covariance import whitening
+from gaussjax.data import blocks
+from gaussjax.data.rows import Rows, chunk_at, for_chunks, n_chunks
+from gaussjax.distributions.log_joint import Terms, given_labels
+from gaussjax.em.kernels import features
+from gaussjax.em.kernels.interface import Expectation, Frame, Sums, expectation
+
+# Each component's weighted φ(x − its origin), a feature at a time, and the log-likelihood.
+Lanes = tuple[list[Float[Array, "k l"]], Float[Array, " l"]]
+
+# The lanes are emptied after this many rows, or their rounding would grow without limit.
+_ROWS_IN_RUN = 1 << 17
+
+
+def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
+    """Whether this kernel applies, and has few enough sums to keep."""
+    k, d = terms.means.shape
+    low_rank = terms.scale.rank or frame.probe is not None
+    plain = rows.complete and rows.mesh is None and len(rows) >= machine.LONG_STRIP
+    narrow = (
+        d <= machine.NARROW_ROW and features.count(d, frame.dense) <= machine.MOST_LANE_FEATURES
+    )
+    return terms.is_gaussian and plain and not low_rank and narrow and k <= machine.SHORT_AXIS
+
+
+def expect(
+    terms: Terms, frame: Frame, data: blocks.Data, memory: Rows | None
+) -> tuple[Expectation, Rows | None]:
+    """`memory` is the same rows with their repeats merged. Its weights cost a fifth more time."""
+    of_block = lambda rows: sums(terms, frame, rows, control.is_plain())
+    if memory is None:
+        return expectation(blocks.summed(of_block, data), frame), None
+    rows = blocks.source(data)
+    has_repeats = control.for_any(memory.n_in_use < rows.n_in_use)
+    found = control.cond(has_repeats, partial(of_block, memory), partial(of_block, rows))
+    return expectation(found, frame), memory
+
+
+@control.piece(3, fetch=False, hot=True)
+def sums(terms: Terms, frame: Frame, rows: Rows, plain: bool) -> Sums:
+    """`plain` is whether this is for a block of a plain call."""
+    run = partial(_of_run, machine.LONG_STRIP)
+    if machine.compiles_loops_whole(plain):
+        run = partial(as_one_kernel, partial(_of_run, machine.SHORT_STRIP))
+
+    def add_run(number: Array, total: tuple) -> tuple:
+        moments, log_likelihood = run(terms, frame, rows, number)
+        return optax.tree.add(total, (jnp.stack(moments).sum(-1), log_likelihood.sum()))
+
+    (k, d), zeros = terms.means.shape, partial(jnp.zeros, dtype=rows.x.dtype)
+    nothing = zeros((features.count(d, frame.dense), k)), zeros(())
+    found, log_likelihood = for_chunks(add_run, nothing, rows, _ROWS_IN_RUN)
+    return Sums(features.as_moments(found, d, frame.dense), log_likelihood)
+
+
+def _of_run(size: int, terms: Terms, frame: Frame, rows: Rows, number: Int[Array, ""]) -> Lanes:
+    of_strip = jax.jit(partial(_of_strip, size, terms, frame, rows))  # Traced once, for two uses.
+    first = number * (count := math.ceil(_ROWS_IN_RUN / size))
+    end = jnp.minimum(first + count, n_chunks(rows, size))
+    empty = optax.tree.zeros_like(jax.eval_shape(of_strip, first))
+    return lax.fori_loop(first, end, lambda i, lanes: optax.tree.add(lanes, of_strip(i)), empty)
+
+
+def _of_strip(size: int, terms: Any, frame: Any, rows: Rows, number: Int[Array, ""]) -> Lanes:
+    keep = partial(stored, control.for_any(number >= 0))
+
+    def read() -> tuple:
+        strip, _ = chunk_at(rows, number, size)
+        columns = [column[None] for column in jnp.unstack(strip.x, axis=1)]
+        return columns, strip.counted, strip.labels
+
+    columns, weights, labels = keep(read)
+    distance = lambda: whitening.elementwise_distance(terms.whiten, columns, terms.means)
+    log_joint = keep(lambda: given_labels(terms.at(distance()), labels))
+    relative = lambda values, peak: keep(lambda: exp_up_to_one(values - peak[None]))
+    shares, peak, evidence = keep(lambda: bayes(log_joint, weights, relative))
+    measure = lambda: whitening.residuals(columns, frame.origins)
+    residuals = keep(lambda: frame.whiten.each(measure())) if frame.whiten else measure()
+    moments = [_folded(term) for term in features.weighted(frame.dense, shares, residuals)]
+    if rows.weights is not None:
+        return moments, _folded((peak + jnp.log(evidence)) * weights)
+    # A row then counts once or not at all, so one logarithm can serve all those in a lane.
+    product = _folded(jnp.where(weights > 0, evidence, 1), lax.mul)
+    return moments, _folded(peak * weights) + jnp.log(product)
+
+
+def _folded(values: Float[Array, "*k c"], combine: Callable = lax.add) -> Float[Array, "*k l"]:
+    return reduce(combine, jnp.split(values, machine.ROWS_IN_LANE, -1))
