@@ -85,13 +85,14 @@ FEWEST_ROWS_FOR_KERNELS = 2048
 
 # A CPU sums narrow rows a strip at a time. In a loop that is one kernel, a strip's log-joint should
 # stay in the nearest cache. Otherwise the strip must be long enough to repay some thirty launches.
-SHORT_STRIP, LONG_STRIP = 128, 2176
+SHORT_STRIP, LONG_STRIP = 256, 2176
 
 # A lane of a sum takes in this many rows of a strip, for each time that it is written.
 ROWS_IN_LANE = 8
 
-# Each feature is then a loop of its own. With more than this, products or pruning do better.
-MOST_LANE_FEATURES = 55
+# Its code grows with the components and with the features, and its time with their product. Beyond
+# these, products or pruning do better.
+MOST_LANE_COMPONENTS, MOST_LANE_FEATURES, MOST_LANE_SUMS = 32, 100, 1200
 
 # From this many components up, an accelerator gains by listing the pairs that matter.
 FEWEST_PAIRED = 8

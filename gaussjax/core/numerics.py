@@ -74,9 +74,9 @@ def _is_short(values: Array) -> bool:
     return len(values) <= machine.SHORT_AXIS and machine.is_cpu()
 
 
-def largest(values: Float[Array, " k *rest"]) -> Float[Array, " *rest"]:
-    """The maximum along the first axis."""
-    if not _is_short(values):
+def largest(values: Float[Array, " k *rest"], sliced: bool = False) -> Float[Array, " *rest"]:
+    """The maximum along the first axis. If `sliced`, it is elementwise however long that is."""
+    if not (sliced or _is_short(values)):
         return values.max(0)
     return reduce(lambda a, b: jnp.where(a > b, a, b), lax.split(values, [1] * len(values)))[0]
 
@@ -90,9 +90,9 @@ def least_along_rows(values: Float[Array, "*rest c"]) -> Float[Array, " *rest"]:
     return values.min(-1)
 
 
-def total(values: Float[Array, " k *rest"]) -> Float[Array, " *rest"]:
-    """The sum along the first axis."""
-    if not _is_short(values):
+def total(values: Float[Array, " k *rest"], sliced: bool = False) -> Float[Array, " *rest"]:
+    """The sum along the first axis. `sliced` is as for `largest`."""
+    if not (sliced or _is_short(values)):
         return values.sum(0)
     return reduce(lax.add, lax.split(values, [1] * len(values)))[0]
 
@@ -105,14 +105,15 @@ def bayes(
     log_joint: Float[Array, " k *rest"],
     weights: Array | float,
     relative: Callable[[Array, Array], Array] = _relative,
+    sliced: bool = False,
 ) -> tuple[Float[Array, " k *rest"], Float[Array, " *rest"], Float[Array, " *rest"]]:
     """`normalise`, with the evidence in two parts: the peak, and a factor between 1 and K.
 
     `relative` is given the log-joint and its peak, and takes the exponential of their difference.
     """
-    peak = largest(lax.stop_gradient(log_joint))
+    peak = largest(lax.stop_gradient(log_joint), sliced)
     joint = relative(log_joint, peak)
-    evidence = total(joint)
+    evidence = total(joint, sliced)
     return joint * (weights / evidence)[None], peak, evidence
 
 

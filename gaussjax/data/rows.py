@@ -86,16 +86,19 @@ class Rows:
         )
 
 
-def _slice(rows: Rows, start: Array, size: int) -> Rows:
+def _slice(rows: Rows, start: Array, size: int, widest: float = machine.NARROW_ROW) -> Rows:
     """Kernels take the rows as columns, and each kind of device needs help with that."""
     chunk = rows.map(lambda a: lax.dynamic_slice_in_dim(a, start, size))
     x = lambda: lax.dynamic_slice_in_dim(rows.x, start, size)
 
     def on_cpu() -> Array:
-        """Narrow rows are stored as columns. XLA would fuse that in, and then not vectorise."""
-        if not 0 < rows.x.shape[1] <= machine.NARROW_ROW or size < machine.FEWEST_CHUNK_ROWS:
+        """Rows up to the `widest` are stored as columns, since XLA would not vectorise their use.
+
+        They are kept flat, or it would lay them out as they were.
+        """
+        if not 0 < (width := rows.x.shape[1]) <= widest or size < machine.FEWEST_CHUNK_ROWS:
             return x()
-        return stored(start >= 0, lambda: x().T).T
+        return stored(start >= 0, lambda: x().T.ravel()).reshape(width, size).T
 
     def on_gpu() -> Array:
         """From a slice of rows, XLA would move the transpose out of the loop and copy them all."""
@@ -110,13 +113,15 @@ def _slice(rows: Rows, start: Array, size: int) -> Rows:
     return replace(chunk, x=lax.platform_dependent(cpu=on_cpu, cuda=on_gpu, default=x))
 
 
-def chunk_at(rows: Rows, number: Any, size: int) -> tuple[Rows, Array]:
+def chunk_at(
+    rows: Rows, number: Any, size: int, widest: float = machine.NARROW_ROW
+) -> tuple[Rows, Array]:
     """One chunk and its first row. Rows that it must not count have zero weight.
 
     The last chunk overlaps its neighbour, so that nothing is copied.
     """
     start = jnp.minimum(number * size, len(rows) - size)
-    chunk = _slice(rows, start, size)
+    chunk = _slice(rows, start, size, widest)
     if rows.length is not None or len(rows) % size:
         numbers = start + jnp.arange(size, dtype=jnp.int32)
         end = len(rows) if rows.length is None else rows.length
@@ -179,6 +184,7 @@ def fold_rows(
     floats: Floats,
     merge: Callable[[T, T], T] = optax.tree.add,
     given: tuple = (),
+    widest: float = machine.NARROW_ROW,
     **limits: Any,
 ) -> T:
     """Merges `summarise(chunk, its first row's number, *given)` over all chunks, on all devices.
@@ -193,7 +199,7 @@ def fold_rows(
     def on_one_device(local: Rows, given: tuple, first_row: Any = 0) -> T:
         def run(size: int) -> T:
             def part(number: Any) -> T:
-                chunk, start = chunk_at(local, number, size)
+                chunk, start = chunk_at(local, number, size, widest)
                 return summarise(chunk, first_row + start, *given)
 
             if local.length is None and len(local) == size:

@@ -149,8 +149,8 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, no_lan
         (fused, 1, 19, "full", 30),
         (fused, 4, 3, "diag", 1),
         (lanes, 1, 1, "full", 1),
-        (lanes, 5, 16, "full", 30),
-        (lanes, 16, 3, "diag", 1),
+        (lanes, 5, 19, "full", 30),
+        (lanes, 20, 3, "diag", 1),
         (paired, 6, 9, "full", 1),
         (paired, 20, 19, "diag", 2),
         (quadratic, 1, 3, "diag", 1),
@@ -221,8 +221,8 @@ def test_pruning_skips_most_components_and_its_bounds_survive_a_model_that_jumps
     [
         (9, 1, {}, "lanes, briefly"),
         (9, 300, {}, "lanes, briefly"),
-        (17, 1, {}, "quadratic"),
-        (17, 300, {}, "pruned"),
+        (33, 1, {}, "quadratic"),
+        (33, 300, {}, "pruned"),
         (9, 1, {"noise": 0.0}, "centred"),
     ],
 )
@@ -312,15 +312,16 @@ def test_an_accelerator_has_the_same_diagonal_distance(x64):
     close(found, ((x - np.asarray(m.means)[:, None]) ** 2 / m.components.variance[:, None]).sum(2))
 
 
-def test_past_the_budget_for_a_sorted_copy_the_rows_are_walked_as_they_lie(monkeypatch, x64):
-    m, x = scattered(2, 17, "full", 300)
+def test_past_the_budget_for_a_sorted_copy_the_rows_are_walked_as_they_lie(monkeypatch, ran, x64):
+    m, x = scattered(2, 33, "full", 300)
     expected = gj.run_em(m, x, 3)
     monkeypatch.setattr(machine, "SORTED_COPY_BYTES", 1000)
     monkeypatch.setattr(pruned.tiling, "arrange", pytest.fail)
     close(gj.run_em(m, x, 3), expected)
+    assert set(ran) == {"pruned"}
 
 
-@pytest.mark.parametrize("k", [9, 17])
+@pytest.mark.parametrize("k", [9, 33])
 def test_both_drivers_agree_and_a_plain_call_repeats_to_the_bit(k, x64):
     chex.clear_trace_counter()
     plain = lambda m, x: gj.run_em(m, x, 5)
@@ -334,7 +335,7 @@ def test_both_drivers_agree_and_a_plain_call_repeats_to_the_bit(k, x64):
 
 @pytest.mark.parametrize(
     ("n", "k", "fast"),
-    [(20_000, 9, set()), (70_001, 9, {"lanes"}), (70_001, 17, {"quadratic", "pruned"})],
+    [(20_000, 9, set()), (70_001, 9, {"lanes"}), (70_001, 33, {"quadratic", "pruned"})],
 )
 def test_a_program_holds_the_fast_kernels_only_if_they_repay_compiling(n, k, fast, ran):
     jax.eval_shape(gj.run_em, scattered(2, k, "full", 1)[0], shaped(n, 2))
@@ -363,7 +364,7 @@ def test_rows_that_repeat_are_merged_and_give_the_same_run(weighted, x64):
     close(gj.run_em(m, x, 5, sample_weight=weights).mixture, stepped)
 
 
-@pytest.mark.parametrize("k", [9, 17])
+@pytest.mark.parametrize("k", [9, 33])
 def test_a_program_merges_rows_that_repeat_too(k, cpu, x64):
     m, x = scattered(2, k, "full", 300, 70_001)
     x = x.round()

@@ -1,5 +1,6 @@
 """The kernel that takes anything: every component measures every row from its own origin."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -34,5 +35,6 @@ def _sums(terms: Terms, frame: Frame, rows: Rows) -> Sums:
         rows,
         (max(on_cpu, residuals), max(on_accelerator, residuals * stored)),
         given=(terms, frame),
+        widest=math.inf,  # Every component reads every column.
         on_cpu=machine.CPU if rows.length is None else machine.ONE_CORE,
     )

@@ -38,10 +38,10 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
     k, d = terms.means.shape
     low_rank = terms.scale.rank or frame.probe is not None
     plain = rows.complete and rows.mesh is None and len(rows) >= machine.LONG_STRIP
-    narrow = (
-        d <= machine.NARROW_ROW and features.count(d, frame.dense) <= machine.MOST_LANE_FEATURES
-    )
-    return terms.is_gaussian and plain and not low_rank and narrow and k <= machine.SHORT_AXIS
+    size = features.count(d, frame.dense)
+    few = k <= machine.MOST_LANE_COMPONENTS and k * size <= machine.MOST_LANE_SUMS
+    narrow = size <= machine.MOST_LANE_FEATURES
+    return terms.is_gaussian and plain and not low_rank and few and narrow
 
 
 def expect(
@@ -86,7 +86,7 @@ def _of_strip(size: int, terms: Any, frame: Any, rows: Rows, number: Int[Array, 
     keep = partial(stored, control.for_any(number >= 0))
 
     def read() -> tuple:
-        strip, _ = chunk_at(rows, number, size)
+        strip, _ = chunk_at(rows, number, size, widest=0)
         columns = [column[None] for column in jnp.unstack(strip.x, axis=1)]
         return columns, strip.counted, strip.labels
 
@@ -94,7 +94,7 @@ def _of_strip(size: int, terms: Any, frame: Any, rows: Rows, number: Int[Array, 
     distance = lambda: whitening.elementwise_distance(terms.whiten, columns, terms.means)
     log_joint = keep(lambda: given_labels(terms.at(distance()), labels))
     relative = lambda values, peak: keep(lambda: exp_up_to_one(values - peak[None]))
-    shares, peak, evidence = keep(lambda: bayes(log_joint, weights, relative))
+    shares, peak, evidence = keep(lambda: bayes(log_joint, weights, relative, sliced=True))
     measure = lambda: whitening.residuals(columns, frame.origins)
     residuals = keep(lambda: frame.whiten.each(measure())) if frame.whiten else measure()
     moments = [_folded(term) for term in features.weighted(frame.dense, shares, residuals)]
