@@ -59,7 +59,8 @@ def _elsewhere(terms: Terms, frame: Frame, data: blocks.Data) -> Kernel:
     is_tiny = rows.is_small and rows.length is not None  # Not even worth tracing another kernel.
     if fused.suits(terms, frame, rows.complete) and not is_tiny:
         return fused
-    return paired if paired.suits(terms, rows.complete) and is_large(data) else centred
+    sparse = paired.suits(terms, rows.complete) and _repays(terms, frame, data)
+    return paired if sparse else centred
 
 
 def takes_lanes(terms: Terms, frame: Frame, data: blocks.Data) -> bool:

@@ -20,6 +20,7 @@ from gaussjax.core.arrays import Array
 from gaussjax.core.fusion import as_one_kernel, stored
 from gaussjax.core.numerics import bayes, exp_up_to_one
 from gaussjax.covariance import whitening
+from gaussjax.covariance.storage import Cholesky
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, chunk_at, for_chunks, n_chunks
 from gaussjax.distributions.log_joint import Terms, given_labels
@@ -38,7 +39,7 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
     k, d = terms.means.shape
     low_rank = terms.scale.rank or frame.probe is not None
     plain = rows.complete and rows.mesh is None and len(rows) >= machine.LONG_STRIP
-    size = features.count(d, frame.dense)
+    size = features.count(d, frame.dense or isinstance(terms.scale, Cholesky))
     few = k <= machine.MOST_LANE_COMPONENTS and k * size <= machine.MOST_LANE_SUMS
     narrow = size <= machine.MOST_LANE_FEATURES
     return terms.is_gaussian and plain and not low_rank and few and narrow
