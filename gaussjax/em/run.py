@@ -163,17 +163,19 @@ def converge(
     start, k = outcome.following, outcome.following.n_components
     if is_small(data):
         start, setup = _padded(start, data, setup)
-    data, stride, advance = _pace(data, k, setup, stopping)
+    data, stride, compiled = _pace(data, k, setup, stopping)
     layout, memory = Layout.of(start), None
-    if advance is _until_done:
-        evaluate, memory = update.for_run(layout, ravel(start), data, setup)
-        advance = partial(_until_done, evaluate=evaluate)
+    if compiled is None:
+        mapping, memory = update.for_run(layout, ravel(start), data, setup)
+        advance = lambda run, pause: driver.until_done(run, mapping, stopping, pause)
+    else:
+        advance = lambda run, pause: compiled(layout, run, data, setup, stopping, pause)
     run = _as_run(outcome, start, stopping, memory)
     run = run if resume is None else resume(run)
     if not control.is_plain():
-        run = _until_done(layout, run, data, setup, stopping, None)
+        run = advance(run, None)
     while control.is_plain() and not loop.done(run.state):
-        run = advance(layout, run, data, setup, stopping, np.int32(run.state.n_passes + stride))
+        run = advance(run, np.int32(run.state.n_passes + stride))
         if watch is not None:
             watch(run)
     return _as_outcome(run.state, layout, k)
@@ -181,8 +183,8 @@ def converge(
 
 def _pace(
     data: blocks.Data, k: int, setup: Setup, stopping: Stopping
-) -> tuple[blocks.Data, int, Callable]:
-    """The rows to pass over, the steps between Python's looks at the run, and what takes them."""
+) -> tuple[blocks.Data, int, Callable | None]:
+    """The rows to pass over, the steps between Python's looks, and any piece that takes those."""
     if is_small(data):
         return data, machine.STEPS_PER_CALL, _small_loop
     if (rows := blocks.resident(data)) is not None:  # A trip to the host costs as much as a step.
@@ -191,19 +193,13 @@ def _pace(
     source = data.source if isinstance(data, blocks.Blocks) and machine.is_cpu() else None
     if source and stopping.max_iter >= _WORTH_MERGING and (distinct := repeats.merged(source)):
         data = blocks.cut(distinct, np.inf)
-    return data, 1, _until_done
+    return data, 1, None
 
 
 def _until_done(
-    layout: Layout,
-    run: driver.Run,
-    data: blocks.Data,
-    setup: Setup,
-    stopping: Stopping,
-    pause: Any,
-    evaluate: Callable = update.evaluate,
+    layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
 ) -> driver.Run:
-    mapping = update.as_map(layout, setup, partial(evaluate, layout, data, setup))
+    mapping = update.as_map(layout, setup, partial(update.evaluate, layout, data, setup))
     return driver.until_done(run, mapping, stopping, pause)
 
 

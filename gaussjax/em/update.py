@@ -1,7 +1,7 @@
 """One E-step and one M-step, as the map that the loop iterates."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -131,13 +131,14 @@ def evaluate_once(
 
 def as_map(layout: Layout, setup: Setup, evaluate: Callable) -> Map:
     zeros = lambda: layout.unravel(np.zeros(layout.size, np.float16))
-    return Map(evaluate, lambda: ravel(setup.family.positive(zeros())) > 0)
+    return Map(evaluate, cache(lambda: ravel(setup.family.positive(zeros())) > 0))
 
 
 def for_run(
     layout: Layout, point: Float[Array, " p"], data: blocks.Data, setup: Setup
-) -> tuple[Callable, Any]:
-    """The form of `evaluate` that suits a run of many steps, and its first memory."""
+) -> tuple[Map, Any]:
+    """The map for a run of many steps, and its first memory."""
     terms, frame = prepare(layout, point, data, setup)
     is_brief = control.is_plain() and expectation.takes_lanes(terms, frame, data)
-    return _evaluate_briefly if is_brief else evaluate, expectation.remember(terms, frame, data)
+    step = partial(_evaluate_briefly if is_brief else evaluate, layout, data, setup)
+    return as_map(layout, setup, step), expectation.remember(terms, frame, data)
