@@ -223,6 +223,7 @@ def test_pruning_skips_most_components_and_its_bounds_survive_a_model_that_jumps
         (9, 300, {}, "lanes, briefly"),
         (33, 1, {}, "quadratic"),
         (33, 300, {}, "pruned"),
+        (9, 1, {"chunk_size": 100}, "quadratic"),
         (9, 1, {"noise": 0.0}, "centred"),
     ],
 )

@@ -38,11 +38,11 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
     """Whether this kernel applies, and has few enough sums to keep."""
     k, d = terms.means.shape
     low_rank = terms.scale.rank or frame.probe is not None
-    plain = rows.complete and rows.mesh is None and len(rows) >= machine.LONG_STRIP
+    plain = rows.complete and rows.mesh is None and rows.chunk_size is None
     size = features.count(d, frame.dense or isinstance(terms.scale, Cholesky))
     few = k <= machine.MOST_LANE_COMPONENTS and k * size <= machine.MOST_LANE_SUMS
-    narrow = size <= machine.MOST_LANE_FEATURES
-    return terms.is_gaussian and plain and not low_rank and few and narrow
+    fits = size <= machine.MOST_LANE_FEATURES and len(rows) >= machine.LONG_STRIP
+    return terms.is_gaussian and plain and not low_rank and few and fits
 
 
 def expect(
