@@ -45,6 +45,9 @@ ONE_CORE, FEWEST_CACHED_ROWS = CPU._replace(cache_bytes=256 << 10), 144
 # is for work with no reduction over a short axis, which is many times slower in so long a chunk.
 ALL_CORES = CPU._replace(chunk_bytes=6 << 20, chunk_rows=65_000)
 
+# A third of a query's scratch is residuals, which its products need well within a cache of 1 MB.
+QUERY = CPU._replace(cache_bytes=2500 << 10)
+
 # In a chunk of more rows than this, reverse mode finds Δ² again and does not keep its residuals.
 LONG_CHUNK_ROWS = 16_000
 

@@ -230,12 +230,12 @@ def map_rows(
     function: Callable[..., T],
     rows: Rows,
     floats: Floats,
-    fewest: int = machine.FEWEST_CHUNK_ROWS,
     given: tuple = (),
+    **limits: Any,
 ) -> T:
     """`function(rows, *given)` a chunk at a time. Its results have the rows on their first axis."""
     if rows.mesh is not None:
-        local = lambda shard, given: map_rows(function, shard, floats, given=given)
+        local = lambda shard, given: map_rows(function, shard, floats, given, **limits)
         return _on_each_shard(local, rows, given, PartitionSpec(rows.axes))
 
     def run(size: int) -> T:
@@ -256,4 +256,4 @@ def map_rows(
         empty = jax.tree.map(lambda s: jnp.zeros((len(rows), *s.shape[1:]), s.dtype), shapes)
         return for_chunks(write, empty, rows, size)
 
-    return with_chunk_size(run, rows, floats, fewest)
+    return with_chunk_size(run, rows, floats, **limits)

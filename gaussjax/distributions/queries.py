@@ -90,7 +90,8 @@ def _of_rows(report: Report, rows: Rows, terms: Terms) -> Array:
         observed = terms.observe(replace(chunk, x=jnp.clip(chunk.x, *box)))
         return report(terms.log_joint(observed, chunk.labels), observed)
 
-    return map_rows(of_chunk, rows, terms.floats(rows), given=(terms, terms.reach()))
+    given = terms, terms.reach()
+    return map_rows(of_chunk, rows, terms.floats(rows), given, on_cpu=machine.QUERY)
 
 
 of_block = control.piece(0, fetch=False, hot=True)(_of_rows)
