@@ -43,6 +43,11 @@ def constant(tree: T) -> T:
     return tree if is_plain() else lax.stop_gradient(tree)
 
 
+def fetched(tree: T) -> T:
+    """`tree` in NumPy's arrays, if this is a plain call."""
+    return to_host(tree) if is_plain() else tree
+
+
 def delivered(tree: T) -> T:
     """A result as users get it: in JAX's arrays, which a plain call has so far kept in NumPy's."""
     return jax.device_put(tree) if is_plain() else tree

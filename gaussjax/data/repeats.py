@@ -71,7 +71,7 @@ def merged(rows: Rows) -> Rows | None:
     )
 
 
-def merged_in_place(rows: Rows) -> Rows | None:
+def merged_and_padded(rows: Rows) -> Rows | None:
     """`merged` within a program, where the rows that are left come first, and the rest is padding.
 
     Rows that have weights are left alone, since float32 could not sum very many of those.

@@ -124,8 +124,7 @@ def chunk_at(
     chunk = _slice(rows, start, size, widest)
     if rows.length is not None or len(rows) % size:
         numbers = start + jnp.arange(size, dtype=jnp.int32)
-        end = len(rows) if rows.length is None else rows.length
-        own = (numbers >= number * size) & (numbers < end)
+        own = (numbers >= number * size) & (numbers < rows.n_in_use)
         chunk = replace(chunk, weights=jnp.where(own, chunk.counted, 0))
     return chunk.silenced() if rows.weights is not None or rows.missing else chunk, start
 

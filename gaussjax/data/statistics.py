@@ -10,7 +10,7 @@ from jaxtyping import Float
 from optax.tree import add
 
 from gaussjax.core import control, linalg, machine
-from gaussjax.core.arrays import Array, to_host
+from gaussjax.core.arrays import Array
 from gaussjax.core.naming import Names, named, nameless
 from gaussjax.core.numerics import safe_divide
 from gaussjax.core.pytree import leading, pytree, static
@@ -178,8 +178,7 @@ def summarise(data: blocks.Data, dense: bool) -> Statistics:
     x = blocks.like(data).x
 
     def about(origin: Array) -> Moments:
-        moments = blocks.summed(lambda block: _moments(block, origin, dense), data)
-        return to_host(moments) if control.is_plain() else moments
+        return control.fetched(blocks.summed(lambda block: _moments(block, origin, dense), data))
 
     origin = control.constant(about(np.zeros(x.shape[1], x.dtype)).shift)
     return about(origin).centred(origin)

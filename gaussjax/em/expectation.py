@@ -92,7 +92,7 @@ def remember(terms: Terms, frame: Frame, data: blocks.Data) -> Any:
     """The first `memory` for a run of many passes."""
     kernel = _on_cpu(terms, frame, data)
     if kernel is lanes and not control.is_plain():  # A plain run has merged them already.
-        return repeats.merged_in_place(blocks.source(data))
+        return repeats.merged_and_padded(blocks.source(data))
     return pruned.init(terms, frame, data) if kernel is pruned else None
 
 

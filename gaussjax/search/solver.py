@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from gaussjax.core import control
-from gaussjax.core.arrays import Array, namespace, to_host
+from gaussjax.core.arrays import Array, namespace
 from gaussjax.core.progress import counting
 from gaussjax.core.status import RUNNING, Status, is_sound
 from gaussjax.data import inputs
@@ -143,7 +143,7 @@ def sample_and_prepare(
 ) -> Prepared:
     size = sample.capacity(plan.k, problem.rows.x.shape[1], problem.request.structure)
     drawn = sample.draw(chance.fork(0), problem.data, size)
-    drawn = to_host(drawn) if control.is_plain() else drawn
+    drawn = control.fetched(drawn)
     return prepare(chance.fork(1), drawn, problem, init, n_runs, plan)
 
 

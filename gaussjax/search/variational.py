@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from gaussjax.core import control
-from gaussjax.core.arrays import Array, namespace, to_host
+from gaussjax.core.arrays import Array, namespace
 from gaussjax.core.display import is_printable
 from gaussjax.core.naming import named
 from gaussjax.core.pytree import pytree
@@ -99,7 +99,7 @@ def fit_variational(
     family = weights_prior(weight_prior, concentration, k)
     fitter: Any = fit_stream if callable(x) else fit
     found = fitter(key, x, k, family=family, **options)
-    found = to_host(found) if control.is_plain() else found
+    found = control.fetched(found)
     belief: Any = found.mixture
     xp, posterior = namespace(belief.weights), as_posterior(belief)
     weights = xp.where(belief.weights * found.n_rows < FEWEST_ROWS, 0, posterior.weights)

@@ -370,7 +370,7 @@ def test_a_program_merges_rows_that_repeat_too(k, cpu, x64):
     m, x = scattered(2, k, "full", 300, 70_001)
     x = x.round()
     x[::50] += np.random.default_rng(0).random((1401, 2))  # Some of these share a slot.
-    left = to_host(jax.jit(repeats.merged_in_place)(Rows(x, length=np.int32(70_000)))).trimmed()
+    left = to_host(jax.jit(repeats.merged_and_padded)(Rows(x, length=np.int32(70_000)))).trimmed()
     assert len(left) < len(x) / 10
     restored = np.repeat(left.x, left.weights.astype(int), 0)
     np.testing.assert_array_equal(restored[np.lexsort(restored.T)], x[np.lexsort(x[:-1].T)])

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from gaussjax.core import control, linalg, machine
-from gaussjax.core.arrays import Array, gather, namespace, to_host
+from gaussjax.core.arrays import Array, gather, namespace
 from gaussjax.core.numerics import largest, least_along_rows
 from gaussjax.core.pytree import take
 from gaussjax.core.threads import map_in_order
@@ -48,9 +48,9 @@ def tile_size(rows: Rows, k: int) -> int:
 def arrange(terms: Terms, data: blocks.Data, dense: bool) -> list[Tiles]:
     """Sorts the rows by their best component, and then by how far they lie from it."""
     if not control.is_plain():  # A plain run has merged them already.
-        data = repeats.merged_in_place(blocks.source(data)) or data
+        data = repeats.merged_and_padded(blocks.source(data)) or data
     rows, k = blocks.source(data), len(terms.means)
-    size, terms = tile_size(rows, k), to_host(terms) if control.is_plain() else terms
+    size, terms = tile_size(rows, k), control.fetched(terms)
     xp = namespace(terms.means)
     # A tile may span two components, so those that are neighbours in the order should be near.
     spread = terms.means.var(0) / terms.scale.variances.mean(0)
