@@ -75,6 +75,9 @@ FEWEST_COMPONENTS, TINY_WORK = 8, 1.5e6
 # heard. The second figure takes a large accelerator under a second.
 STEPS_PER_CALL, WORK_PER_CALL = 256, 1e13
 
+# A run in lanes comes back from the device after this many, which take a CPU a tenth of a second.
+WORK_PER_LOOK = 1e10
+
 # NumPy runs k-means on the sample, unless an accelerator is at hand and a step has more
 # multiplications than this. One fit then about repays the compilation.
 MOST_FOR_NUMPY = 2e7

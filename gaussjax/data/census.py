@@ -83,7 +83,9 @@ def take_census(data: blocks.Data) -> Census:
 
 def count(chunk: Rows, _first_row: Any = 0) -> Census:
     xp, x = namespace(chunk.x), chunk.x
-    weights = replace(chunk, missing=False).counted
+    alike = chunk.complete and chunk.weights is None and chunk.length is None
+    weights = xp.ones(1, x.dtype) if alike else replace(chunk, missing=False).counted
+    stands_for = len(x) if alike else 1  # The rows behind each of those.
     live, bad_noise = weights != 0, np.False_
     if chunk.missing or chunk.noise is not None:
         cells = ~xp.isnan(x) & live[:, None]
@@ -95,8 +97,8 @@ def count(chunk: Rows, _first_row: Any = 0) -> Census:
         has_nan = xp.isnan(low).any()
     labels = xp.zeros(1, np.int32) if chunk.labels is None else xp.where(live, chunk.labels, -1)
     return Census(
-        n_rows=xp.asarray(xp.count_nonzero(live)).astype(x.dtype),
-        weight=(weights * live.astype(x.dtype)).sum(),
+        n_rows=xp.asarray(xp.count_nonzero(live)).astype(x.dtype) * stands_for,
+        weight=(weights * live.astype(x.dtype)).sum() * stands_for,
         observed=low <= high,
         low=low,
         high=high,
@@ -117,7 +119,7 @@ def _extremes(x: Float[Array, "n d"], cells: Array | None) -> tuple[Array, Array
 def _by_column(extreme: Callable, x: Float[Array, "n d"]) -> Float[Array, " d"]:
     """Narrow rows are laid side by side first, or most of the vector lanes would be idle."""
     (n, d), xp = x.shape, namespace(x)
-    side = max(min(256 // d, n), 1)
+    side = max(min((2048 if xp is np else 256) // d, n), 1)
     even = n - n % side
 
     def side_by_side() -> Array:

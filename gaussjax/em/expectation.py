@@ -24,7 +24,7 @@ Result = tuple[Statistics, Float[Array, ""]]
 
 # From a distant start, sums about the old means cancel, and are taken again about the new. Each
 # time gains all the digits of the precision, so this many are enough for any start.
-_ATTEMPTS = 3
+ATTEMPTS = 3
 
 
 def is_large(data: blocks.Data) -> bool:
@@ -117,8 +117,8 @@ def expect(
     def unfinished(state: tuple) -> Any:
         found, _, attempt = state
         if control.is_plain():
-            return found is None or (not found.accurate and attempt < _ATTEMPTS)
-        return any_in_batch(~found.accurate) & (attempt < _ATTEMPTS)
+            return found is None or (not found.accurate and attempt < ATTEMPTS)
+        return any_in_batch(~found.accurate) & (attempt < ATTEMPTS)
 
     first: tuple = (found, memory, 0)
     found, memory, _ = control.while_loop(unfinished, measure, first)

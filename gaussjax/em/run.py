@@ -20,7 +20,7 @@ from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.mixture import Mixture
 from gaussjax.distributions.padding import padded_count
-from gaussjax.em import expectation, update
+from gaussjax.em import brisk, expectation, update
 from gaussjax.em.families.base import Setup
 from gaussjax.em.problem import Problem, work
 from gaussjax.iterate import driver, fixed_point, loop
@@ -163,13 +163,9 @@ def converge(
     start, k = outcome.following, outcome.following.n_components
     if is_small(data):
         start, setup = _padded(start, data, setup)
-    data, stride, compiled = _pace(data, k, setup, stopping)
-    layout, memory = Layout.of(start), None
-    if compiled is None:
-        mapping, memory = update.for_run(layout, ravel(start), data, setup)
-        advance = lambda run, pause: driver.until_done(run, mapping, stopping, pause)
-    else:
-        advance = lambda run, pause: compiled(layout, run, data, setup, stopping, pause)
+    layout = Layout.of(start)
+    data, stride, until_done, memory = _pace(start, data, setup, stopping)
+    advance = lambda run, pause: until_done(layout, run, data, setup, stopping, pause)
     run = _as_run(outcome, start, stopping, memory)
     run = run if resume is None else resume(run)
     if not control.is_plain():
@@ -182,28 +178,33 @@ def converge(
 
 
 def _pace(
-    data: blocks.Data, k: int, setup: Setup, stopping: Stopping
-) -> tuple[blocks.Data, int, Callable | None]:
-    """The rows to pass over, the steps between Python's looks, and any piece that takes those."""
+    start: Mixture, data: blocks.Data, setup: Setup, stopping: Stopping
+) -> tuple[blocks.Data, int, Callable, Any]:
+    """The rows to pass over, the steps between looks, the loop that takes them, and its memory."""
+
+    def steps_in(budget: float, rows: Rows) -> int:
+        affordable = budget / (len(rows) * start.n_components * work(rows, setup.request))
+        return int(np.clip(affordable, 1, machine.STEPS_PER_CALL))
+
     if is_small(data):
-        return data, machine.STEPS_PER_CALL, _small_loop
+        return data, machine.STEPS_PER_CALL, _small_loop, None
     if (rows := blocks.resident(data)) is not None:  # A trip to the host costs as much as a step.
-        affordable = machine.WORK_PER_CALL / (len(rows) * k * work(rows, setup.request))
-        return rows, int(np.clip(affordable, 1, machine.STEPS_PER_CALL)), _hot_loop
+        return rows, steps_in(machine.WORK_PER_CALL, rows), _hot_loop, None
     source = data.source if isinstance(data, blocks.Blocks) and machine.is_cpu() else None
     if source and stopping.max_iter >= _WORTH_MERGING and (distinct := repeats.merged(source)):
         data = blocks.cut(distinct, np.inf)
-    return data, 1, None
+    terms, frame = update.prepare(Layout.of(start), ravel(start), data, setup)
+    if control.is_plain() and expectation.takes_lanes(terms, frame, data):
+        return (
+            data,
+            steps_in(machine.WORK_PER_LOOK, source) if source else 1,
+            brisk.until_done,
+            None,
+        )
+    return data, 1, update.until_done, expectation.remember(terms, frame, data)
 
 
-def _until_done(
-    layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
-) -> driver.Run:
-    mapping = update.as_map(layout, setup, partial(update.evaluate, layout, data, setup))
-    return driver.until_done(run, mapping, stopping, pause)
-
-
-_small_loop, _hot_loop = (control.piece(0, hot=hot)(_until_done) for hot in (False, True))
+_small_loop, _hot_loop = (control.piece(0, hot=hot)(update.until_done) for hot in (False, True))
 
 
 def _as_outcome(state: loop.State, layout: Layout, k: int) -> Outcome:

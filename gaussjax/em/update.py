@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from gaussjax.core import control
 from gaussjax.core.arrays import Array
@@ -18,10 +18,10 @@ from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.em import expectation
 from gaussjax.em.families.base import Setup
-from gaussjax.em.kernels import interface, lanes
-from gaussjax.em.kernels.interface import Frame, Sums
-from gaussjax.iterate.driver import Map
+from gaussjax.em.kernels.interface import Frame
+from gaussjax.iterate import driver
 from gaussjax.iterate.loop import Evaluation
+from gaussjax.iterate.stopping import Stopping
 
 # A step is taken for rounding up to this many rounding steps, and more if the covariances are
 # badly conditioned, but never beyond this many standard deviations.
@@ -36,13 +36,11 @@ def prepare(
     textbook: bool = False,
 ) -> tuple[Terms, Frame]:
     """Factors the model, once for all the blocks. A `textbook` scatter is never whitened."""
-    return _prepare(
-        layout, point, setup, not textbook and setup.whitens(blocks.like(data).complete)
-    )
+    return factor(layout, point, setup, not textbook and setup.whitens(blocks.like(data).complete))
 
 
 @control.piece(0, 3, fetch=False)
-def _prepare(
+def factor(
     layout: Layout, point: Float[Array, " p"], setup: Setup, whitened: bool
 ) -> tuple[Terms, Frame]:
     terms = setup.family.terms(layout.unravel(point), setup)
@@ -50,7 +48,7 @@ def _prepare(
 
 
 @control.piece(0)
-def _maximise(
+def maximise(
     layout: Layout,
     point: Float[Array, " p"],
     found: tuple[Statistics, Float[Array, ""]],
@@ -89,33 +87,7 @@ def evaluate(
 ) -> tuple[Evaluation, Any]:
     terms, frame = prepare(layout, point, data, setup)
     found, memory = expectation.expect(terms, frame, data, memory)
-    return _maximise(layout, point, found, setup, frame.whiten), memory
-
-
-def _evaluate_briefly(
-    layout: Layout, data: blocks.Data, setup: Setup, point: Float[Array, " p"], memory: Any
-) -> tuple[Evaluation, Any]:
-    """`evaluate` in fewer calls, for the lane kernel, whose whole pass costs no more than ten.
-
-    Its small model is factored again in each call, and the M-step is queued behind the pass.
-    """
-    sums = blocks.summed(partial(_sum_in_lanes, layout, point, setup), data)
-    found, accurate = _conclude(layout, point, setup, sums)
-    return (found, memory) if accurate else evaluate(layout, data, setup, point, memory)
-
-
-@control.piece(0, fetch=False, hot=True)
-def _sum_in_lanes(layout: Layout, point: Float[Array, " p"], setup: Setup, rows: Rows) -> Sums:
-    return lanes.sums(*prepare(layout, point, rows, setup), rows, True)
-
-
-@control.piece(0)
-def _conclude(
-    layout: Layout, point: Float[Array, " p"], setup: Setup, sums: Sums
-) -> tuple[Evaluation, Bool[Array, ""]]:
-    _, frame = _prepare(layout, point, setup, setup.whitens(complete=True))
-    found = interface.expectation(sums, frame)
-    return _maximise(layout, point, found[:2], setup, frame.whiten), found.accurate
+    return maximise(layout, point, found, setup, frame.whiten), memory
 
 
 def evaluate_once(
@@ -124,21 +96,17 @@ def evaluate_once(
     """`evaluate` within one program, with a derivative."""
     rows, setup = data
     terms, frame = prepare(layout, point, rows, setup)
-    return _maximise(
-        layout, point, expectation.expect_once(terms, frame, rows), setup, frame.whiten
-    )
+    return maximise(layout, point, expectation.expect_once(terms, frame, rows), setup, frame.whiten)
 
 
-def as_map(layout: Layout, setup: Setup, evaluate: Callable) -> Map:
+def as_map(layout: Layout, setup: Setup, evaluate: Callable) -> driver.Map:
     zeros = lambda: layout.unravel(np.zeros(layout.size, np.float16))
-    return Map(evaluate, cache(lambda: ravel(setup.family.positive(zeros())) > 0))
+    return driver.Map(evaluate, cache(lambda: ravel(setup.family.positive(zeros())) > 0))
 
 
-def for_run(
-    layout: Layout, point: Float[Array, " p"], data: blocks.Data, setup: Setup
-) -> tuple[Map, Any]:
-    """The map for a run of many steps, and its first memory."""
-    terms, frame = prepare(layout, point, data, setup)
-    is_brief = control.is_plain() and expectation.takes_lanes(terms, frame, data)
-    step = partial(_evaluate_briefly if is_brief else evaluate, layout, data, setup)
-    return as_map(layout, setup, step), expectation.remember(terms, frame, data)
+def until_done(
+    layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
+) -> driver.Run:
+    """`driver.until_done`, for steps of EM over these rows."""
+    mapping = as_map(layout, setup, partial(evaluate, layout, data, setup))
+    return driver.until_done(run, mapping, stopping, pause)

@@ -38,12 +38,13 @@ def advance(run: Run, mapping: Map, stopping: Stopping) -> Run:
     return Run(*acceleration.step(run.state, run.jump, found, stopping, mapping.positive()), memory)
 
 
+def is_going(run: Run, pause_at: Any = None) -> Bool[Array, ""]:
+    return ~loop.done(run.state) & (pause_at is None or run.state.n_passes < pause_at)
+
+
 def until_done(run: Run, mapping: Map, stopping: Stopping, pause_at: Any = None) -> Run:
     """Advances until there is a status, or until `pause_at` passes have been made."""
-
-    def going(run: Run) -> Array:
-        return ~loop.done(run.state) & (pause_at is None or run.state.n_passes < pause_at)
-
+    going = lambda run: is_going(run, pause_at)
     return control.while_loop(going, lambda run: advance(run, mapping, stopping), run)
 
 

@@ -1,0 +1,55 @@
+"""The loop that stays on the device, beside the one that Python steps through."""
+
+import numpy as np
+import pytest
+
+import gaussjax as gj
+from gaussjax.core import machine
+from gaussjax.em import brisk, update
+from tests.helpers import close, from_labels, overlapping
+
+X, _ = overlapping(n=20_000)
+
+
+@pytest.fixture
+def rows_read(monkeypatch, cpu):
+    """For each pass that is queued, the rows that it counts."""
+    found, conclude = [], brisk._conclude
+
+    def watch(layout, run, plan, sums, *rest):
+        found.append(round(float(np.sum(sums.moments.count))))
+        return conclude(layout, run, plan, sums, *rest)
+
+    monkeypatch.setattr(brisk, "_conclude", watch)
+    return found
+
+
+def start():
+    return from_labels(X, (X[:, 0] > 1).astype(int), "full")
+
+
+@pytest.mark.parametrize("steps_in_call", [1, 3, 256])
+@pytest.mark.parametrize("accelerate", [False, True])
+def test_it_stops_at_the_same_step_and_reads_no_row_beyond(
+    accelerate, steps_in_call, monkeypatch, rows_read, x64
+):
+    monkeypatch.setattr(machine, "STEPS_PER_CALL", steps_in_call)
+    ours = gj.run_em(start(), X, 500, 1e-4, accelerate=accelerate)
+    assert ours.converged
+    assert sum(rows_read) == (ours.n_iter + 1) * len(X)
+    monkeypatch.setattr(brisk, "until_done", update.until_done)
+    close(ours, gj.run_em(start(), X, 500, 1e-4, accelerate=accelerate))
+
+
+def test_it_queues_nothing_past_the_last_step(rows_read, x64):
+    gj.run_em(start(), X, 4)
+    assert rows_read == [len(X)] * 5
+
+
+@pytest.mark.parametrize("steps_in_call", [1, 256])
+def test_it_measures_again_after_a_distant_start(steps_in_call, monkeypatch, rows_read):
+    monkeypatch.setattr(machine, "STEPS_PER_CALL", steps_in_call)
+    far, x = gj.Mixture.from_covariances([1.0], [[1e6, -1e6, 1e6]], [np.eye(3)]), np.float32(X)
+    fit = gj.run_em(far, x, 1)
+    close(fit.mixture.covariances[0], np.cov(x.T, bias=True), 1e-5)
+    assert (fit.n_iter, rows_read) == (1, [len(X)] * 3)
