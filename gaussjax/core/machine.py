@@ -75,7 +75,7 @@ FEWEST_COMPONENTS, TINY_WORK = 8, 1.5e6
 # heard. The second figure takes a large accelerator under a second.
 STEPS_PER_CALL, WORK_PER_CALL = 256, 1e13
 
-# A run in lanes comes back from the device after this many, which take a CPU a tenth of a second.
+# A plain run on a CPU is shown to its watcher after this many, or about a tenth of a second.
 WORK_PER_LOOK = 1e10
 
 # NumPy runs k-means on the sample, unless an accelerator is at hand and a step has more
@@ -98,7 +98,7 @@ ROWS_IN_LANE = 8
 
 # Its code grows with the components and with the features, and its time with their product. Beyond
 # these, products or pruning do better.
-MOST_LANE_COMPONENTS, MOST_LANE_FEATURES, MOST_LANE_SUMS = 32, 100, 1200
+MOST_LANE_COMPONENTS, MOST_LANE_FEATURES, MOST_LANE_SUMS = 32, 100, 2400
 
 # From this many components up, an accelerator gains by listing the pairs that matter.
 FEWEST_PAIRED = 8
@@ -169,20 +169,26 @@ def compiler_options(hot: bool, platform: str) -> dict[str, Any]:
     return options | {"xla_disable_hlo_passes": ",".join(passes)}
 
 
+def feature_parts(size: int) -> list[slice]:
+    """A block's features, in parts whose products XLA keeps to one core.
+
+    It would hand a longer product to its threads, which would then compete with the other blocks.
+    Beyond a few parts, each product is long enough to repay that.
+    """
+    count = math.ceil(size / 400) if is_cpu() and size <= 3200 else 1
+    return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
+
+
 def tile_rows(n_features: int, k: int) -> int:
     """The rows in a tile: enough to repay a kernel's launch, and few enough to be much alike."""
-    return (
-        (4112 if n_features <= 4 else 1040 if n_features <= 24 else 272)
-        if k <= 32
-        else 272
-        if n_features > 4
-        else 1040
-    )
+    if n_features <= 4:
+        return 4112 if k <= 32 else 1040
+    return 400 if n_features > 24 else 1040 if k <= 32 else 272
 
 
-def group_size(n_features: int, dense: bool) -> int:
+def group_size(n_features: int, k: int, dense: bool) -> int:
     """How many components the pruned kernel tries on a tile at once, for the same two reasons."""
-    return (4 if n_features <= 8 else 2) if dense else 8
+    return (4 if n_features <= 8 else 2) if dense else 4 if k <= 32 else 8
 
 
 def pairs_in_tile(k: int, n_rows: int) -> int:

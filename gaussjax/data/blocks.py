@@ -154,11 +154,11 @@ def merged(results: Iterable[T], merge: Callable[[T, T], T] = optax.tree.add) ->
 
 def summed(function: Callable[[Rows], T], data: Data) -> T:
     """The sum of `function` over the blocks. It is left on the device, and may be unfinished."""
-    return merged(each(function, data), _add)
+    return merged(each(function, data), add)
 
 
 @control.piece(fetch=False)
-def _add(a: T, b: T) -> T:
+def add(a: T, b: T) -> T:
     return optax.tree.add(a, b)
 
 

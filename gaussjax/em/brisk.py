@@ -1,8 +1,7 @@
-"""The loop of a plain call, for the lane kernel, whose whole pass costs no more than ten calls.
+"""The loop of a plain call on a CPU, arranged so that the cores seldom wait for Python.
 
-A step is that pass, and then one program for all the rest, up to the factors for the next pass.
-The run stays on the device. Python queues the next step before it reads whether one is wanted, so
-the cores never wait for it, and a step that is not wanted reads no row.
+The run stays on the device, and all that follows a pass is queued before the pass has ended.
+Python reads only a few flags. Each loop here is `update.until_done`, to rounding.
 """
 
 import itertools
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from gaussjax.core import control
 from gaussjax.core.arrays import Array, to_host
@@ -20,17 +19,64 @@ from gaussjax.core.pytree import Layout, choose
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows
 from gaussjax.distributions.log_joint import Terms
-from gaussjax.em import update
-from gaussjax.em.expectation import ATTEMPTS
+from gaussjax.em import expectation, update
 from gaussjax.em.families.base import Setup
-from gaussjax.em.kernels import lanes
-from gaussjax.em.kernels.interface import Frame, Sums, expectation
+from gaussjax.em.kernels import interface, lanes
+from gaussjax.em.kernels.interface import Frame, Sums
 from gaussjax.iterate import driver
 from gaussjax.iterate.stopping import Stopping
 
 
-class _Pass(NamedTuple):
-    """One that is to be made."""
+class Plan(NamedTuple):
+    """The next pass. It is the run's memory."""
+
+    terms: Terms
+    frame: Frame
+    promising: Any = False
+    memory: Any = None  # The kernels'.
+
+    @staticmethod
+    def at(layout: Layout, point: Float[Array, " p"], data: blocks.Data, setup: Setup) -> "Plan":
+        terms, frame = update.prepare(layout, point, data, setup)
+        return Plan(terms, frame, expectation.is_promising(terms, frame, data))
+
+
+def until_done(
+    layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
+) -> driver.Run:
+    """For any kernel."""
+
+    def follow(run: driver.Run, whiten: Any, found: expectation.Result) -> tuple:
+        run, going = _take_in(layout, run, found, whiten, setup, stopping, pause)
+        return run, going, Plan.at(layout, run.state.point, data, setup)
+
+    run, going, plan = run._replace(memory=None), True, run.memory
+    while going:
+        terms, frame, promising, memory = plan
+        then = partial(follow, run, frame.whiten)
+        (run, going, plan), memory = expectation.expect(terms, frame, data, memory, promising, then)
+        plan = plan._replace(memory=memory)
+    return to_host(run)._replace(memory=plan)
+
+
+@control.piece(0, fetch=False)
+def _take_in(
+    layout: Layout,
+    run: driver.Run,
+    found: expectation.Result,
+    whiten: Any,
+    setup: Setup,
+    stopping: Stopping,
+    pause: Any,
+) -> tuple[driver.Run, Bool[Array, ""]]:
+    """The run after the M-step, and whether it is to go on."""
+    evaluation = update.maximise(layout, run.state.point, found, setup, whiten)
+    run = driver.advance(run, update.as_map(layout, setup, lambda *_: (evaluation, None)), stopping)
+    return run, driver.is_going(run, pause)
+
+
+class _Queued(NamedTuple):
+    """A pass in lanes, which is queued before Python knows whether it is wanted."""
 
     terms: Terms
     frame: Frame
@@ -38,49 +84,51 @@ class _Pass(NamedTuple):
     attempt: Int[Array, ""]
 
 
-def until_done(
+def in_lanes(
     layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
 ) -> driver.Run:
-    """`update.until_done`, to rounding."""
+    """For the lane kernel, whose whole pass costs no more than ten calls.
 
-    def step(run: driver.Run, plan: _Pass) -> tuple[driver.Run, _Pass]:
-        sums = blocks.summed(partial(_sums, plan), data)
-        return _conclude(layout, run, plan, sums, setup, stopping, pause)
+    So one program does all the rest of a step, and Python keeps a step ahead of what it has read.
+    """
 
-    first = _Pass(*update.prepare(layout, run.state.point, data, setup), np.True_, np.int32(1))
-    now, foreseen = step(run, first), min(pause, stopping.max_iter + 1) - run.state.n_passes
-    for queued in itertools.count(1):
-        ahead = step(*now) if queued < foreseen else None
-        if not to_host(now[1].is_wanted):
+    def step(run: driver.Run, queued: _Queued) -> tuple[driver.Run, _Queued]:
+        sums = blocks.summed(partial(_sums, queued), data)
+        return _conclude(layout, run, queued, sums, setup, stopping, pause)
+
+    first = _Queued(run.memory.terms, run.memory.frame, np.True_, np.int32(1))
+    foreseen = min(pause, stopping.max_iter + 1) - run.state.n_passes
+    now = step(run._replace(memory=None), first)
+    for count in itertools.count(1):
+        ahead = step(*now) if count < foreseen else None
+        if not now[1].is_wanted:
             break
         now = ahead or step(*now)
-    return to_host(now[0])
+    return to_host(now[0])._replace(memory=Plan(now[1].terms, now[1].frame))
 
 
 @control.piece(fetch=False, hot=True)
-def _sums(plan: _Pass, rows: Rows) -> Sums:
-    return lanes.sums(
-        plan.terms, plan.frame, replace(rows, length=rows.n_in_use * plan.is_wanted), True
-    )
+def _sums(queued: _Queued, rows: Rows) -> Sums:
+    """A pass that is not wanted reads no row."""
+    rows = replace(rows, length=rows.n_in_use * queued.is_wanted)
+    return lanes.sums(queued.terms, queued.frame, rows, True)
 
 
 @control.piece(0, fetch=False)
 def _conclude(
     layout: Layout,
     run: driver.Run,
-    plan: _Pass,
+    queued: _Queued,
     sums: Sums,
     setup: Setup,
     stopping: Stopping,
     pause: Any,
-) -> tuple[driver.Run, _Pass]:
+) -> tuple[driver.Run, _Queued]:
     """Takes in a pass, unless it must be made again about the means that it found."""
-    found, whiten = expectation(sums, plan.frame), plan.frame.whiten
-    evaluation = update.maximise(layout, run.state.point, found[:2], setup, whiten)
-    mapping = update.as_map(layout, setup, lambda *_: (evaluation, None))
-    again = ~found.accurate & (plan.attempt < ATTEMPTS)
-    run = choose(again, run, driver.advance(run, mapping, stopping))
+    found, whiten = interface.expectation(sums, queued.frame), queued.frame.whiten
+    again = ~found.accurate & (queued.attempt < expectation.ATTEMPTS)
+    advanced = _take_in(layout, run, found[:2], whiten, setup, stopping, pause)
+    run, going = choose(again, (run, again), advanced)
     terms, frame = update.factor(layout, run.state.point, setup, whiten is not None)
     frame = choose(again, frame.around(found.statistics), frame)
-    attempt = jnp.where(again, plan.attempt + 1, 1)
-    return run, _Pass(terms, frame, driver.is_going(run, pause), attempt)
+    return run, _Queued(terms, frame, going, jnp.where(again, queued.attempt + 1, 1))

@@ -1,5 +1,6 @@
 """The E-step: chooses the fastest kernel that is accurate for this model, and has a derivative."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -42,11 +43,15 @@ def _repays(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
     return is_large(data)
 
 
+def is_on_cpu(data: blocks.Data) -> bool:
+    """Whether the pass is for one CPU device, or for a program that is traced on a CPU."""
+    return machine.is_cpu() and (not control.is_plain() or is_on_host(blocks.like(data).x))
+
+
 def _on_cpu(terms: Terms, frame: Frame, data: blocks.Data) -> Kernel:
     """The kernel that is accurate for any model, if this is a CPU."""
     rows = blocks.like(data)
-    here = machine.is_cpu() and (not control.is_plain() or is_on_host(rows.x))
-    if not (here and _repays(terms, frame, data)):
+    if not (is_on_cpu(data) and _repays(terms, frame, data)):
         return centred
     if lanes.suits(terms, frame, rows):
         return lanes
@@ -73,9 +78,13 @@ def _may_overlap(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
     return suits and _repays(terms, frame, data) and not takes_lanes(terms, frame, data)
 
 
-@control.piece()
+def is_promising(terms: Terms, frame: Frame, data: blocks.Data) -> Bool[Array, ""] | bool:
+    """Whether to try the quadratic kernel on this model. It is `False` if the shapes say so."""
+    return _may_overlap(terms, frame, data) and _is_promising(terms, frame)
+
+
+@control.piece(fetch=False)
 def _is_promising(terms: Terms, frame: Frame) -> Bool[Array, ""]:
-    """Whether to try the quadratic kernel on this model."""
     near = quadratic.is_promising(lax.stop_gradient(terms))
 
     def on_accelerator() -> Any:
@@ -97,32 +106,45 @@ def remember(terms: Terms, frame: Frame, data: blocks.Data) -> Any:
 
 
 def expect(
-    terms: Terms, frame: Frame, data: blocks.Data, memory: Any = None, hopeful: bool = True
-) -> tuple[Result, Any]:
+    terms: Terms,
+    frame: Frame,
+    data: blocks.Data,
+    memory: Any = None,
+    promising: Any = None,
+    then: Callable[[Result], Any] = control.fetched,
+) -> tuple[Any, Any]:
     """The statistics and the log-likelihood, and what the kernels keep for the next pass.
 
-    Unless `hopeful`, the quadratic kernel is not tried, so the memory is always brought up to date.
+    Args:
+        promising: `is_promising`, if it is known. With `False`, the memory is brought up to date.
+        then: Is applied to the first result. A plain call does that for each attempt before it
+            looks at its accuracy, so that what follows a pass is queued behind it.
     """
-    found: Any = None if control.is_plain() else _nothing(terms, frame, data)
-    if hopeful and _may_overlap(terms, frame, data):
-        attempt = lambda: quadratic.expect(terms, frame, data, None)[0]
-        found = control.when(_is_promising(terms, frame), attempt, found)
+
+    def begun(found: Expectation) -> tuple[Expectation, Any]:
+        following = then(found[:2]) if control.is_plain() else None
+        return control.fetched(found), following
+
+    tried: Any = None if control.is_plain() else _nothing(terms, frame, data), None
+    promising = is_promising(terms, frame, data) if promising is None else promising
+    if promising is not False:
+        attempt = lambda: begun(quadratic.expect(terms, frame, data, None)[0])
+        tried = control.when(promising, attempt, tried)
 
     def measure(state: tuple) -> tuple:
-        old, memory, attempt = state
+        old, _, memory, attempt = state
         again = frame if old is None else choose(attempt == 0, frame, frame.around(old.statistics))
         new, memory = _carefully(terms, again, data, memory)
-        return new if old is None else choose(old.accurate, old, new), memory, attempt + 1
+        return *begun(new if old is None else choose(old.accurate, old, new)), memory, attempt + 1
 
     def unfinished(state: tuple) -> Any:
-        found, _, attempt = state
+        found, *_, attempt = state
         if control.is_plain():
             return found is None or (not found.accurate and attempt < ATTEMPTS)
         return any_in_batch(~found.accurate) & (attempt < ATTEMPTS)
 
-    first: tuple = (found, memory, 0)
-    found, memory, _ = control.while_loop(unfinished, measure, first)
-    return (found.statistics, found.log_likelihood), memory
+    found, following, memory, _ = control.while_loop(unfinished, measure, (*tried, memory, 0))
+    return following if control.is_plain() else then(found[:2]), memory
 
 
 def _carefully(

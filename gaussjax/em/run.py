@@ -138,14 +138,14 @@ def begin(start: Mixture, data: blocks.Data, setup: Setup, status: Any = RUNNING
     return begun._replace(n_passes=xp.asarray(1, np.int32), history=history)
 
 
-def _as_run(outcome: Outcome, start: Mixture, stopping: Stopping, memory: Any) -> driver.Run:
+def _as_run(outcome: Outcome, start: Mixture, stopping: Stopping) -> driver.Run:
     state = loop.init(
         ravel(start), namespace(start.weights).zeros_like(start.weights), outcome.status
     )
     state = replace(
         state, n_passes=outcome.n_passes, history=outcome.history, objective=outcome.objective
     )
-    return driver.begin(state, stopping, memory)
+    return driver.begin(state, stopping)
 
 
 def converge(
@@ -164,26 +164,27 @@ def converge(
     if is_small(data):
         start, setup = _padded(start, data, setup)
     layout = Layout.of(start)
-    data, stride, until_done, memory = _pace(start, data, setup, stopping)
-    advance = lambda run, pause: until_done(layout, run, data, setup, stopping, pause)
-    run = _as_run(outcome, start, stopping, memory)
+    run = _as_run(outcome, start, stopping)
     run = run if resume is None else resume(run)
+    data, stride, until_done, memory = _pace(layout, run.state.point, k, data, setup, stopping)
+    advance = lambda run, pause: until_done(layout, run, data, setup, stopping, pause)
+    run = run._replace(memory=memory)
     if not control.is_plain():
         run = advance(run, None)
     while control.is_plain() and not loop.done(run.state):
         run = advance(run, np.int32(run.state.n_passes + stride))
         if watch is not None:
-            watch(run)
+            watch(run._replace(memory=None))
     return _as_outcome(run.state, layout, k)
 
 
 def _pace(
-    start: Mixture, data: blocks.Data, setup: Setup, stopping: Stopping
+    layout: Layout, point: Array, k: int, data: blocks.Data, setup: Setup, stopping: Stopping
 ) -> tuple[blocks.Data, int, Callable, Any]:
     """The rows to pass over, the steps between looks, the loop that takes them, and its memory."""
 
     def steps_in(budget: float, rows: Rows) -> int:
-        affordable = budget / (len(rows) * start.n_components * work(rows, setup.request))
+        affordable = budget / (len(rows) * k * work(rows, setup.request))
         return int(np.clip(affordable, 1, machine.STEPS_PER_CALL))
 
     if is_small(data):
@@ -193,15 +194,13 @@ def _pace(
     source = data.source if isinstance(data, blocks.Blocks) and machine.is_cpu() else None
     if source and stopping.max_iter >= _WORTH_MERGING and (distinct := repeats.merged(source)):
         data = blocks.cut(distinct, np.inf)
-    terms, frame = update.prepare(Layout.of(start), ravel(start), data, setup)
-    if control.is_plain() and expectation.takes_lanes(terms, frame, data):
-        return (
-            data,
-            steps_in(machine.WORK_PER_LOOK, source) if source else 1,
-            brisk.until_done,
-            None,
-        )
-    return data, 1, update.until_done, expectation.remember(terms, frame, data)
+    terms, frame = update.prepare(layout, point, data, setup)
+    memory = expectation.remember(terms, frame, data)
+    if not (control.is_plain() and expectation.is_on_cpu(data)):
+        return data, 1, update.until_done, memory
+    plan = brisk.Plan(terms, frame, expectation.is_promising(terms, frame, data), memory)
+    until_done = brisk.in_lanes if expectation.takes_lanes(terms, frame, data) else brisk.until_done
+    return data, steps_in(machine.WORK_PER_LOOK, source) if source else 1, until_done, plan
 
 
 _small_loop, _hot_loop = (control.piece(0, hot=hot)(update.until_done) for hot in (False, True))
@@ -223,7 +222,7 @@ def unroll(outcome: Outcome, rows: Rows, setup: Setup, stopping: Stopping, n_ste
     """`converge` as a scan of fixed length, whose steps can be differentiated."""
     layout = Layout.of(start := outcome.following)
     evaluate = lambda point, _: (update.evaluate_once(layout, point, (rows, setup)), None)
-    run, mapping = _as_run(outcome, start, stopping, None), update.as_map(layout, setup, evaluate)
+    run, mapping = _as_run(outcome, start, stopping), update.as_map(layout, setup, evaluate)
     return _as_outcome(
         driver.unrolled(run, mapping, stopping, n_steps).state, layout, start.n_components
     )

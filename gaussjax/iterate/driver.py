@@ -26,8 +26,8 @@ class Map(NamedTuple):
     positive: Callable[[], Bool[Array, " p"]]
 
 
-def begin(state: loop.State, stopping: Stopping, memory: Any = None) -> Run:
-    return Run(state, acceleration.init(state.point) if stopping.accelerate else None, memory)
+def begin(state: loop.State, stopping: Stopping) -> Run:
+    return Run(state, acceleration.init(state.point) if stopping.accelerate else None, None)
 
 
 def advance(run: Run, mapping: Map, stopping: Stopping) -> Run:

@@ -15,21 +15,21 @@ def count(d: int, dense: bool) -> int:
     return 1 + d + (d * (d + 1) // 2 if dense else d)
 
 
-def of(y: Float[Array, "d c"], dense: bool) -> Float[Array, "f c"]:
-    """φ for each column: 1, its values, and their products or else their squares."""
+def of(y: Float[Array, "d c"], dense: bool, part: slice = slice(None)) -> Float[Array, "f c"]:
+    """This part of φ for each column: 1, its values, and their products or else their squares."""
     y = jnp.vstack([jnp.ones_like(y[:1]), y])
 
     def by_gathers(y: Array) -> Array:
         (i, j), _ = linalg.triangle(len(y) if dense else 0)
         if not dense:  # It has no pairs, and must not pay D² to list them.
             i, j = np.r_[np.zeros(len(y), int), 1 : len(y)], np.r_[: len(y), 1 : len(y)]
-        return y[i] * y[j]
+        return y[i[part]] * y[j[part]]
 
     def by_slices(y: Array) -> Array:
         """Without the barrier, an accelerator would transpose the rows anew for each product."""
         y = lax.optimization_barrier(y)
         products = [y[i : i + 1] * y[i:] for i in range(1, len(y))] if dense else [y[1:] ** 2]
-        return jnp.vstack([y, *products])
+        return jnp.vstack([y, *products])[part]
 
     return by_gathers(y) if machine.is_cpu() else by_slices(y)
 

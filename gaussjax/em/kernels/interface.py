@@ -117,7 +117,7 @@ class Kernel(Protocol):
     ) -> tuple[Expectation, Any]: ...
 
 
-@control.piece()
+@control.piece(fetch=False)
 def expectation(sums: Sums, frame: Frame) -> Expectation:
     statistics, accurate = frame.statistics(sums.moments)
     if sums.uncertainty is not None:
@@ -125,7 +125,7 @@ def expectation(sums: Sums, frame: Frame) -> Expectation:
     return Expectation(replace(statistics, tallies=sums.tallies), sums.log_likelihood, accurate)
 
 
-@control.piece()
+@control.piece(fetch=False)
 def sparse_expectation(sums: Sums, frame: Frame) -> Expectation:
     """`expectation`, for a kernel that leaves out what is `frame.negligible`."""
     found, count = expectation(sums, frame), sums.moments.count

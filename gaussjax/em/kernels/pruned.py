@@ -15,10 +15,11 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from gaussjax.core import control, linalg, machine
-from gaussjax.core.arrays import Array, to_host
+from gaussjax.core.arrays import Array
 from gaussjax.core.pytree import choose
 from gaussjax.core.threads import queue_in_order
 from gaussjax.covariance.storage import Factors, Independent
+from gaussjax.covariance.whitening import Scaling
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, chunk_at, for_chunks
 from gaussjax.data.statistics import Moments
@@ -46,7 +47,10 @@ class Memory(NamedTuple):
 
     tiles: list[Tiles]
     terms: Terms  # Those that the bounds hold for.
-    work: Float[Array, ""] | float  # Since the last sort, in passes with every component.
+    work: (
+        Float[Array, ""] | float
+    )  # From the last sort to this pass, in passes with every component.
+    tried: Float[Array, ""] | float  # In this pass, the pairs of a row and a component.
 
 
 def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
@@ -66,9 +70,9 @@ def init(terms: Terms, frame: Frame, data: blocks.Data) -> Memory | None:
     if len(rows) * for_each_row * rows.x.dtype.itemsize > machine.SORTED_COPY_BYTES:
         return None
     if control.is_plain():
-        return Memory([], terms, np.inf)
+        return Memory([], terms, np.inf, 0.0)
     tiles = jax.eval_shape(partial(tiling.arrange, dense=frame.dense), terms, rows)
-    return Memory(optax.tree.zeros_like(tiles), terms, jnp.asarray(np.inf, rows.x.dtype))
+    return Memory(optax.tree.zeros_like(tiles), terms, *jnp.array([np.inf, 0], rows.x.dtype))
 
 
 def expect(
@@ -77,15 +81,19 @@ def expect(
     if memory is None:
         sums = blocks.summed(partial(_sums_as_they_lie, terms, frame), data)
         return sparse_expectation(sums, frame), None
-    change = _Change.since(memory.terms, terms, frame, memory.work < np.inf)
+    work = memory.work + control.fetched(memory.tried) / (
+        len(blocks.source(data)) * len(terms.means)
+    )
+    change = _Change.since(memory.terms, terms, frame, work < np.inf)
     sort = lambda: (tiling.arrange(terms, data, frame.dense), np.zeros((), terms.means.dtype))
-    tiles, work = control.when(memory.work > _WORK_BETWEEN_SORTS, sort, (memory.tiles, memory.work))
+    tiles, work = control.when(work > _WORK_BETWEEN_SORTS, sort, (memory.tiles, work))
     visit = partial(_sums_of_tiles, terms, frame, change)
-    found = map(to_host, queue_in_order(visit, tiles)) if control.is_plain() else map(visit, tiles)
-    sums, nearest, tried = zip(*found, strict=True)
+    found, nearest = zip(
+        *(queue_in_order if control.is_plain() else map)(visit, tiles), strict=True
+    )
     tiles = [block._replace(nearest=new) for block, new in zip(tiles, nearest, strict=True)]
-    work = work + sum(tried) / (len(blocks.source(data)) * len(terms.means))
-    return sparse_expectation(blocks.merged(sums), frame), Memory(tiles, terms, work)
+    sums, tried = blocks.merged(found, blocks.add)
+    return sparse_expectation(sums, frame), Memory(tiles, terms, work, tried)
 
 
 class _Change(NamedTuple):
@@ -115,25 +123,30 @@ def _no_sums(terms: Terms, frame: Frame) -> Sums:
 @control.piece(fetch=False, hot=True)
 def _sums_of_tiles(
     terms: Terms, frame: Frame, change: _Change, tiles: Tiles
-) -> tuple[Sums, Float[Array, "t k"], Float[Array, ""]]:
-    """The sums, the new bounds, and the pairs of a row and a component that were tried."""
-    (_, d, size), variances = tiles.x.shape, terms.scale.variances
-    nearest, farthest = tiling.bounds(tiles, terms, change.drift)
+) -> tuple[tuple[Sums, Float[Array, ""]], Float[Array, "t k"]]:
+    """The sums with the pairs that were tried, and the new bounds."""
+    (_, d, size), to_centres = tiles.x.shape, terms.squared_distance(tiles.centres.T)
+    nearest, farthest = tiling.bounds(tiles, terms, change.drift, to_centres)
     contenders = claims(terms, frame, nearest) >= terms.at(farthest**2).max(0)[None]
     owns = contenders & change.may_own[:, None] & (contenders.sum(0) == 1)[None]
     contested = ~owns.any(0) & (tiles.moments.count > 0)
     numbers = jnp.flatnonzero(contested, size=len(contested))
 
+    local = None
+    if not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
+        by_columns = to_centres
+        if frame.dense:
+            by_columns = Scaling(change.precisions**0.5).squared_distance(
+                tiles.centres.T[None], terms.means
+            )
+        excess = quadratic.cancellation(by_columns, terms.scale.variances, change.precisions)
+        local = tiles.centres, jnp.where(change.is_steady[:, None], excess, jnp.inf).T
+
     def visit(i: Array, state: tuple) -> tuple:
         sums, scratch, nearest, tried = state
-        number, local = pick(numbers, i), None
-        x, weights, centre, own = pick((tiles.x, tiles.weights, tiles.centres, nearest), number)
-        if not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
-            excess = quadratic.cancellation(
-                terms.means - centre[None], variances, change.precisions
-            )
-            local = centre, jnp.where(change.is_steady, excess, jnp.inf)
-        sums, scratch, own, count = add_tile(terms, frame, x, weights, own, sums, scratch, local)
+        number = pick(numbers, i)
+        x, weights, own, near = pick((tiles.x, tiles.weights, nearest, local), number)
+        sums, scratch, own, count = add_tile(terms, frame, x, weights, own, sums, scratch, near)
         return sums, scratch, put(nearest, number, own), tried + count
 
     owned = control.when(
@@ -141,7 +154,7 @@ def _sums_of_tiles(
     )
     first = (owned, Scratch.of(terms, frame, size), nearest.T, jnp.int32(0))
     sums, _, nearest, tried = lax.fori_loop(0, contested.sum(), visit, first)
-    return sums, nearest, tried.astype(nearest.dtype) * size
+    return (sums, tried.astype(nearest.dtype) * size), nearest
 
 
 def _owned(terms: Terms, frame: Frame, tiles: Tiles, owns: Bool[Array, "k t"]) -> Sums:

@@ -6,6 +6,7 @@ direction that mixes columns. Whitening the rows by the mixture as a whole cures
 """
 
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -68,7 +69,8 @@ class _Axes(NamedTuple):
     def are_near(self, means: Float[Array, "k d"], scale: Storage) -> Bool[Array, " k"]:
         """Whether rounding spares each of these components, which are in these coordinates."""
         variances, precisions = scale.variances, scale.precisions
-        near = cancellation(means, variances, precisions) <= 1
+        offsets = (precisions * means**2).sum(1, keepdims=True)
+        near = cancellation(offsets, variances, precisions)[:, 0] <= 1
         if self.root is None or self.whiten is None:
             return near
         # Whitening cancels too. Its terms are of this size, and are not squared in the log-joint.
@@ -91,10 +93,13 @@ def _limit(n_features: int) -> float:
 
 
 def cancellation(
-    offsets: Float[Array, "k d"], variances: Float[Array, "k d"], precisions: Float[Array, "k d"]
-) -> Float[Array, " k"]:
-    """B = Σ_j Λ_jj E[(x_j − centre_j)²], the size of the terms that cancel, over its limit."""
-    return (precisions * (offsets**2 + variances)).sum(-1) / _limit(offsets.shape[1])
+    offsets: Float[Array, "k t"], variances: Float[Array, "k d"], precisions: Float[Array, "k d"]
+) -> Float[Array, "k t"]:
+    """B = Σ_j Λ_jj E[(x_j − centre_j)²], the size of the terms that cancel, over its limit.
+
+    `offsets` is Σ_j Λ_jj (μ_j − centre_j)² for each centre. With a diagonal Σ, that is Δ².
+    """
+    return (offsets + (precisions * variances).sum(1, keepdims=True)) / _limit(variances.shape[1])
 
 
 def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[Expectation, Any]:
@@ -123,21 +128,26 @@ def _coefficients(terms: Terms, dense: bool) -> tuple[_Axes, Terms, Float[Array,
 def _sums(
     axes: _Axes, coefficients: Float[Array, "k f"], rows: Rows, dense: bool
 ) -> tuple[Float[Array, "f k"], Float[Array, ""]]:
-    def of_chunk(chunk: Rows, _: Array) -> tuple[Array, Array]:
-        y = chunk.x.T - axes.centre[:, None]
-        phi = features.of(axes.whiten(y) if axes.whiten else y, dense)
-        weights, log_likelihood = assign(linalg.matmul(coefficients, phi), chunk)
-        return linalg.einsum("fc,kc->fk", phi, weights), log_likelihood
+    (k, size), is_block = coefficients.shape, rows.length is not None
+    parts = machine.feature_parts(size) if is_block else [slice(None)]
+    own = [coefficients[:, part] for part in parts]
 
-    k, size = coefficients.shape
+    def of_chunk(chunk: Rows, _: Array) -> tuple[list[Array], Array]:
+        y = chunk.x.T - axes.centre[:, None]
+        y = axes.whiten(y) if axes.whiten else y
+        phi = [features.of(y, dense, part) for part in parts]
+        weights, log_likelihood = assign(reduce(jnp.add, map(linalg.matmul, own, phi)), chunk)
+        return [linalg.einsum("fc,kc->fk", part, weights) for part in phi], log_likelihood
+
     budget = machine.ALL_CORES if k <= machine.SHORT_AXIS else machine.CPU
     floats = (size + 2 * k, 2 * size + 2 * k)  # An accelerator may pad the features, in a copy.
-    return fold_rows(
-        of_chunk, rows, floats, on_cpu=budget if rows.length is None else machine.ONE_CORE
-    )
+    widest = machine.TINY_ROW if axes.whiten else machine.NARROW_ROW  # Its product transposes.
+    on_cpu = machine.ONE_CORE if is_block else budget
+    sums, log_likelihood = fold_rows(of_chunk, rows, floats, widest=widest, on_cpu=on_cpu)
+    return jnp.vstack(sums), log_likelihood
 
 
-@control.piece()
+@control.piece(fetch=False)
 def _expectation(
     local: Terms, frame: Frame, axes: _Axes, sums: Float[Array, "f k"], log_likelihood: Array
 ) -> Expectation:

@@ -31,7 +31,7 @@ class Scratch(NamedTuple):
     @staticmethod
     def of(terms: Terms, frame: Frame, n_rows: int) -> "Scratch":
         k, d = terms.means.shape
-        size = min(machine.group_size(d, frame.dense), k)
+        size = min(machine.group_size(d, k, frame.dense), k)
         return Scratch(*[jnp.zeros((-(-k // size), size, n_rows), terms.means.dtype)] * 2)
 
 

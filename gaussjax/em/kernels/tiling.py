@@ -145,9 +145,9 @@ class Drift(NamedTuple):
 
 
 def bounds(
-    tiles: Tiles, terms: Terms, drift: Drift
+    tiles: Tiles, terms: Terms, drift: Drift, to_centres: Float[Array, "k t"]
 ) -> tuple[Float[Array, "k t"], Float[Array, "k t"]]:
-    """The least and the most Δ from each component to each tile's rows."""
+    """The least and the most Δ from each component to each tile's rows, given Δ² to its centre."""
     shrink, shift = drift.shrink[:, None], drift.shift[:, None]
     if isinstance(terms.scale, Independent):
         radius = linalg.matmul(terms.scale.precisions, tiles.half_widths.T**2)
@@ -155,6 +155,6 @@ def bounds(
         radius = jax.tree.map(jnp.abs, terms.whiten).squared_distance(
             tiles.half_widths.T[None], jnp.zeros_like(terms.means)
         )
-    centre, radius = terms.squared_distance(tiles.centres.T) ** 0.5, radius**0.5
+    centre, radius = to_centres**0.5, radius**0.5
     nearest = jnp.fmax(jnp.fmax(shrink * tiles.nearest.T - shift, centre - radius), 0)
     return nearest, centre + radius
