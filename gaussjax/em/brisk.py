@@ -5,6 +5,7 @@ Python reads only a few flags. Each loop here is `update.until_done`, to roundin
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from gaussjax.iterate import driver
 from gaussjax.iterate.stopping import Stopping
 
 
-class Plan(NamedTuple):
+class _Plan(NamedTuple):
     """The next pass. It is the run's memory."""
 
     terms: Terms
@@ -36,19 +37,27 @@ class Plan(NamedTuple):
     memory: Any = None  # The kernels'.
 
     @staticmethod
-    def at(layout: Layout, point: Float[Array, " p"], data: blocks.Data, setup: Setup) -> "Plan":
+    def at(layout: Layout, point: Float[Array, " p"], data: blocks.Data, setup: Setup) -> "_Plan":
         terms, frame = update.prepare(layout, point, data, setup)
-        return Plan(terms, frame, expectation.is_promising(terms, frame, data))
+        return _Plan(terms, frame, expectation.is_promising(terms, frame, data))
 
 
-def until_done(
+def begin(
+    layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup
+) -> tuple[Callable, driver.Run]:
+    """The loop that suits these rows, and the run with its first memory."""
+    terms, frame, promising, _ = _Plan.at(layout, run.state.point, data, setup)
+    plan = _Plan(terms, frame, promising, expectation.remember(terms, frame, data))
+    in_lanes = expectation.takes_lanes(terms, frame, data)
+    return _in_lanes if in_lanes else _by_any_kernel, run._replace(memory=plan)
+
+
+def _by_any_kernel(
     layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
 ) -> driver.Run:
-    """For any kernel."""
-
     def follow(run: driver.Run, whiten: Any, found: expectation.Result) -> tuple:
         run, going = _take_in(layout, run, found, whiten, setup, stopping, pause)
-        return run, going, Plan.at(layout, run.state.point, data, setup)
+        return run, going, _Plan.at(layout, run.state.point, data, setup)
 
     run, going, plan = run._replace(memory=None), True, run.memory
     while going:
@@ -84,7 +93,7 @@ class _Queued(NamedTuple):
     attempt: Int[Array, ""]
 
 
-def in_lanes(
+def _in_lanes(
     layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
 ) -> driver.Run:
     """For the lane kernel, whose whole pass costs no more than ten calls.
@@ -104,7 +113,7 @@ def in_lanes(
         if not now[1].is_wanted:
             break
         now = ahead or step(*now)
-    return to_host(now[0])._replace(memory=Plan(now[1].terms, now[1].frame))
+    return to_host(now[0])._replace(memory=_Plan(now[1].terms, now[1].frame))
 
 
 @control.piece(fetch=False, hot=True)

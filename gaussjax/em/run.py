@@ -9,18 +9,18 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from gaussjax.core import control, machine
+from gaussjax.core import control
 from gaussjax.core.arrays import Array, namespace
 from gaussjax.core.progress import Counter
 from gaussjax.core.pytree import Layout, choose, ravel, take
 from gaussjax.core.status import RUNNING, Status, first_flagged, is_sound
-from gaussjax.data import blocks, repeats
+from gaussjax.data import blocks
 from gaussjax.data.rows import Rows
 from gaussjax.data.statistics import Statistics
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.mixture import Mixture
 from gaussjax.distributions.padding import padded_count
-from gaussjax.em import brisk, expectation, update
+from gaussjax.em import expectation, pace, update
 from gaussjax.em.families.base import Setup
 from gaussjax.em.problem import Problem, work
 from gaussjax.iterate import driver, fixed_point, loop
@@ -29,9 +29,6 @@ from gaussjax.iterate.stopping import Stopping, default_tol
 
 # A fit that stopped within this many times the default tolerance has the derivative of its limit.
 _NEAR_ENOUGH = 30
-
-# A run that may take this many steps repays looking for rows that repeat.
-_WORTH_MERGING = 5
 
 Watcher = Callable[[driver.Run], None]
 
@@ -67,10 +64,6 @@ def showing(count: Counter) -> Watcher:
     )
 
 
-def is_small(data: blocks.Data) -> bool:
-    return isinstance(data, Rows) and data.is_small and control.is_plain()
-
-
 def _padded(model: Mixture, rows: Any, setup: Setup) -> tuple[Mixture, Setup]:
     k = model.n_components
     count = padded_count(k, int(rows.length) * work(rows, setup.request), setup.width)
@@ -81,7 +74,7 @@ def step(
     model: Mixture, data: blocks.Data, setup: Setup, maximising: bool = True
 ) -> tuple[Statistics, Float[Array, ""], Mixture | None]:
     """The E-step's statistics and log-likelihood, and the model that the M-step makes of them."""
-    if not is_small(data):
+    if not pace.is_small(data):
         return _step(model, data, setup, maximising)
     padded, setup = _padded(model, data, setup)
     statistics, log_likelihood, updated = _small_step(padded, data, setup, maximising)
@@ -153,7 +146,7 @@ def converge(
     data: blocks.Data,
     setup: Setup,
     stopping: Stopping,
-    watch: Watcher | None = None,
+    watch: Watcher = lambda _: None,
     resume: Callable[[driver.Run], driver.Run] | None = None,
 ) -> Outcome:
     """Goes on from `outcome.following` until there is a status. The result has no derivative.
@@ -161,49 +154,18 @@ def converge(
     In a plain call, `watch` is shown the run every so often, and `resume` may replace its start.
     """
     start, k = outcome.following, outcome.following.n_components
-    if is_small(data):
+    if pace.is_small(data):
         start, setup = _padded(start, data, setup)
     layout = Layout.of(start)
     run = _as_run(outcome, start, stopping)
     run = run if resume is None else resume(run)
-    data, stride, until_done, memory = _pace(layout, run.state.point, k, data, setup, stopping)
-    advance = lambda run, pause: until_done(layout, run, data, setup, stopping, pause)
-    run = run._replace(memory=memory)
-    if not control.is_plain():
-        run = advance(run, None)
-    while control.is_plain() and not loop.done(run.state):
-        run = advance(run, np.int32(run.state.n_passes + stride))
-        if watch is not None:
-            watch(run._replace(memory=None))
+    if control.is_plain():
+        for look in pace.looks(layout, run, data, setup, stopping):
+            watch(run := look)
+    else:
+        memory = expectation.remember(*update.prepare(layout, run.state.point, data, setup), data)
+        run = update.until_done(layout, run._replace(memory=memory), data, setup, stopping, None)
     return _as_outcome(run.state, layout, k)
-
-
-def _pace(
-    layout: Layout, point: Array, k: int, data: blocks.Data, setup: Setup, stopping: Stopping
-) -> tuple[blocks.Data, int, Callable, Any]:
-    """The rows to pass over, the steps between looks, the loop that takes them, and its memory."""
-
-    def steps_in(budget: float, rows: Rows) -> int:
-        affordable = budget / (len(rows) * k * work(rows, setup.request))
-        return int(np.clip(affordable, 1, machine.STEPS_PER_CALL))
-
-    if is_small(data):
-        return data, machine.STEPS_PER_CALL, _small_loop, None
-    if (rows := blocks.resident(data)) is not None:  # A trip to the host costs as much as a step.
-        return rows, steps_in(machine.WORK_PER_CALL, rows), _hot_loop, None
-    source = data.source if isinstance(data, blocks.Blocks) and machine.is_cpu() else None
-    if source and stopping.max_iter >= _WORTH_MERGING and (distinct := repeats.merged(source)):
-        data = blocks.cut(distinct, np.inf)
-    terms, frame = update.prepare(layout, point, data, setup)
-    memory = expectation.remember(terms, frame, data)
-    if not (control.is_plain() and expectation.is_on_cpu(data)):
-        return data, 1, update.until_done, memory
-    plan = brisk.Plan(terms, frame, expectation.is_promising(terms, frame, data), memory)
-    until_done = brisk.in_lanes if expectation.takes_lanes(terms, frame, data) else brisk.until_done
-    return data, steps_in(machine.WORK_PER_LOOK, source) if source else 1, until_done, plan
-
-
-_small_loop, _hot_loop = (control.piece(0, hot=hot)(update.until_done) for hot in (False, True))
 
 
 def _as_outcome(state: loop.State, layout: Layout, k: int) -> Outcome:

@@ -20,7 +20,7 @@ from gaussjax.data.rows import Rows
 from gaussjax.distributions.gaussian import Gaussian
 from gaussjax.distributions.mixture import Mixture, as_mixture
 from gaussjax.distributions.unconstrained import Unconstrained, nearby, origin
-from gaussjax.em import expectation, run
+from gaussjax.em import expectation, pace, run
 from gaussjax.em.families.base import Setup
 from gaussjax.em.kernels.interface import Frame
 from gaussjax.em.objective import expected_log_density
@@ -230,7 +230,7 @@ def _optimize(
     now = _first(land, state, stopping, method)
     if not control.is_plain():
         now = _descend(land, now, stopping, method, stopping.max_iter + 1)
-    stride = machine.STEPS_PER_CALL if stochastic or run.is_small(fixed.data) else 1
+    stride = machine.STEPS_PER_CALL if stochastic or pace.is_small(fixed.data) else 1
     with counting(progress, "steps") as count:
         while control.is_plain() and (seen := to_host(now)).is_going(stopping, stochastic):
             count(int(seen.n_steps))

@@ -24,30 +24,50 @@ def rows_read(monkeypatch, cpu):
     return found
 
 
+def step_by_step(layout, run, data, setup):
+    return update.until_done, run
+
+
 def start():
     return from_labels(X, (X[:, 0] > 1).astype(int), "full")
 
 
 @pytest.mark.parametrize("steps_in_call", [1, 3, 256])
 @pytest.mark.parametrize("accelerate", [False, True])
-def test_it_stops_at_the_same_step_and_reads_no_row_beyond(
+def test_lanes_stop_at_the_same_step_and_read_no_row_beyond(
     accelerate, steps_in_call, monkeypatch, rows_read, x64
 ):
     monkeypatch.setattr(machine, "STEPS_PER_CALL", steps_in_call)
     ours = gj.run_em(start(), X, 500, 1e-4, accelerate=accelerate)
     assert ours.converged
     assert sum(rows_read) == (ours.n_iter + 1) * len(X)
-    monkeypatch.setattr(brisk, "until_done", update.until_done)
+    monkeypatch.setattr(brisk, "begin", step_by_step)
     close(ours, gj.run_em(start(), X, 500, 1e-4, accelerate=accelerate))
 
 
-def test_it_queues_nothing_past_the_last_step(rows_read, x64):
+@pytest.mark.parametrize("accelerate", [False, True])
+@pytest.mark.parametrize(
+    ("shift", "options"),
+    [(0, {"chunk_size": 500}), (300, {"chunk_size": 500}), (0, {"noise": 0.01})],
+    ids=["quadratic", "pruned", "centred"],
+)
+def test_the_other_kernels_stop_at_the_same_step_too(shift, options, accelerate, monkeypatch, x64):
+    x = np.vstack([X, X[:3000] + shift])
+    first = from_labels(x, np.r_[X[:, 0] > 1, [2] * 3000], "full")
+    run = lambda: gj.run_em(first, x, 14, 1e-2, accelerate=accelerate, **options)
+    monkeypatch.setattr(machine, "STEPS_PER_CALL", 4)
+    ours = run()
+    monkeypatch.setattr(brisk, "begin", step_by_step)
+    close(ours, run())
+
+
+def test_lanes_queue_nothing_past_the_last_step(rows_read, x64):
     gj.run_em(start(), X, 4)
     assert rows_read == [len(X)] * 5
 
 
 @pytest.mark.parametrize("steps_in_call", [1, 256])
-def test_it_measures_again_after_a_distant_start(steps_in_call, monkeypatch, rows_read):
+def test_lanes_measure_again_after_a_distant_start(steps_in_call, monkeypatch, rows_read):
     monkeypatch.setattr(machine, "STEPS_PER_CALL", steps_in_call)
     far, x = gj.Mixture.from_covariances([1.0], [[1e6, -1e6, 1e6]], [np.eye(3)]), np.float32(X)
     fit = gj.run_em(far, x, 1)

@@ -156,6 +156,7 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, no_lan
         (quadratic, 1, 3, "diag", 1),
         (quadratic, 50, 17, "diag", 0.3),
         (quadratic, 2, 17, "full", 1),
+        (quadratic, 41, 4, "full", 0.2),  # Its features come in three parts.
         (pruned, 2, 9, "full", 30),
         (pruned, 18, 5, "full", 1),
         (pruned, 20, 19, "diag", 2),

@@ -47,10 +47,8 @@ class Memory(NamedTuple):
 
     tiles: list[Tiles]
     terms: Terms  # Those that the bounds hold for.
-    work: (
-        Float[Array, ""] | float
-    )  # From the last sort to this pass, in passes with every component.
-    tried: Float[Array, ""] | float  # In this pass, the pairs of a row and a component.
+    work: Float[Array, ""] | float  # From the last sort up to it, in passes with every component.
+    tried: Float[Array, ""] | float  # Its own pairs of a row and a component.
 
 
 def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
@@ -81,16 +79,14 @@ def expect(
     if memory is None:
         sums = blocks.summed(partial(_sums_as_they_lie, terms, frame), data)
         return sparse_expectation(sums, frame), None
-    work = memory.work + control.fetched(memory.tried) / (
-        len(blocks.source(data)) * len(terms.means)
-    )
+    all_pairs = len(blocks.source(data)) * len(terms.means)
+    work = memory.work + control.fetched(memory.tried) / all_pairs
     change = _Change.since(memory.terms, terms, frame, work < np.inf)
     sort = lambda: (tiling.arrange(terms, data, frame.dense), np.zeros((), terms.means.dtype))
     tiles, work = control.when(work > _WORK_BETWEEN_SORTS, sort, (memory.tiles, work))
     visit = partial(_sums_of_tiles, terms, frame, change)
-    found, nearest = zip(
-        *(queue_in_order if control.is_plain() else map)(visit, tiles), strict=True
-    )
+    each = queue_in_order if control.is_plain() else map
+    found, nearest = zip(*each(visit, tiles), strict=True)
     tiles = [block._replace(nearest=new) for block, new in zip(tiles, nearest, strict=True)]
     sums, tried = blocks.merged(found, blocks.add)
     return sparse_expectation(sums, frame), Memory(tiles, terms, work, tried)
@@ -131,16 +127,9 @@ def _sums_of_tiles(
     owns = contenders & change.may_own[:, None] & (contenders.sum(0) == 1)[None]
     contested = ~owns.any(0) & (tiles.moments.count > 0)
     numbers = jnp.flatnonzero(contested, size=len(contested))
-
     local = None
     if not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
-        by_columns = to_centres
-        if frame.dense:
-            by_columns = Scaling(change.precisions**0.5).squared_distance(
-                tiles.centres.T[None], terms.means
-            )
-        excess = quadratic.cancellation(by_columns, terms.scale.variances, change.precisions)
-        local = tiles.centres, jnp.where(change.is_steady[:, None], excess, jnp.inf).T
+        local = tiles.centres, _cancellation(terms, change, tiles, to_centres).T
 
     def visit(i: Array, state: tuple) -> tuple:
         sums, scratch, nearest, tried = state
@@ -155,6 +144,17 @@ def _sums_of_tiles(
     first = (owned, Scratch.of(terms, frame, size), nearest.T, jnp.int32(0))
     sums, _, nearest, tried = lax.fori_loop(0, contested.sum(), visit, first)
     return (sums, tried.astype(nearest.dtype) * size), nearest
+
+
+def _cancellation(
+    terms: Terms, change: _Change, tiles: Tiles, to_centres: Float[Array, "k t"]
+) -> Float[Array, "k t"]:
+    """`quadratic.cancellation` about each tile's centre, given Δ² to that."""
+    if not isinstance(terms.scale, Independent):
+        by_columns = Scaling(change.precisions**0.5)
+        to_centres = by_columns.squared_distance(tiles.centres.T[None], terms.means)
+    found = quadratic.cancellation(to_centres, terms.scale.variances, change.precisions)
+    return jnp.where(change.is_steady[:, None], found, jnp.inf)
 
 
 def _owned(terms: Terms, frame: Frame, tiles: Tiles, owns: Bool[Array, "k t"]) -> Sums:
