@@ -78,6 +78,9 @@ STEPS_PER_CALL, WORK_PER_CALL = 256, 1e13
 # A plain run on a CPU is shown to its watcher after this many, or about a tenth of a second.
 WORK_PER_LOOK = 1e10
 
+# The most steps in lanes that Python queues at once. Those beyond a run's end cost only the calls.
+STEPS_QUEUED = 8
+
 # NumPy runs k-means on the sample, unless an accelerator is at hand and a step has more
 # multiplications than this. One fit then about repays the compilation.
 MOST_FOR_NUMPY = 2e7

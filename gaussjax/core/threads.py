@@ -60,8 +60,8 @@ def queue_in_order(piece: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
         return
     ahead, pending = 2 * machine.cores(), collections.deque[T]()
     for number, item in enumerate(items):
-        with execution_stream_id(1 + number % ahead):
-            pending.append(piece(item))
         if len(pending) == ahead:
             yield jax.block_until_ready(pending.popleft())
+        with execution_stream_id(1 + number % ahead):
+            pending.append(piece(item))
     yield from pending

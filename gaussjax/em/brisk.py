@@ -4,7 +4,6 @@ The run stays on the device, and all that follows a pass is queued before the pa
 Python reads only a few flags. Each loop here is `update.until_done`, to rounding.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from gaussjax.core import control
+from gaussjax.core import control, machine
 from gaussjax.core.arrays import Array, to_host
 from gaussjax.core.pytree import Layout, choose
 from gaussjax.data import blocks
@@ -98,22 +97,17 @@ def _in_lanes(
 ) -> driver.Run:
     """For the lane kernel, whose whole pass costs no more than ten calls.
 
-    So one program does all the rest of a step, and Python keeps a step ahead of what it has read.
+    So one program does all the rest of a step. Python queues several steps before it reads whether
+    they are wanted, since its first calls after a pass find the caches cold, and take far longer.
     """
-
-    def step(run: driver.Run, queued: _Queued) -> tuple[driver.Run, _Queued]:
-        sums = blocks.summed(partial(_sums, queued), data)
-        return _conclude(layout, run, queued, sums, setup, stopping, pause)
-
-    first = _Queued(run.memory.terms, run.memory.frame, np.True_, np.int32(1))
-    foreseen = min(pause, stopping.max_iter + 1) - run.state.n_passes
-    now = step(run._replace(memory=None), first)
-    for count in itertools.count(1):
-        ahead = step(*now) if count < foreseen else None
-        if not now[1].is_wanted:
-            break
-        now = ahead or step(*now)
-    return to_host(now[0])._replace(memory=_Plan(now[1].terms, now[1].frame))
+    queued = _Queued(run.memory.terms, run.memory.frame, np.True_, np.int32(1))
+    run, last = run._replace(memory=None), min(pause, stopping.max_iter + 1)
+    while queued.is_wanted:
+        made = int(run.state.n_passes)  # A run that has gone on for long will seldom end at once.
+        for _ in range(max(min(last - made, machine.STEPS_QUEUED, 2 + made), 1)):
+            sums = blocks.summed(partial(_sums, queued), data)
+            run, queued = _conclude(layout, run, queued, sums, setup, stopping, pause)
+    return to_host(run)._replace(memory=_Plan(queued.terms, queued.frame))
 
 
 @control.piece(fetch=False, hot=True)
@@ -133,11 +127,11 @@ def _conclude(
     stopping: Stopping,
     pause: Any,
 ) -> tuple[driver.Run, _Queued]:
-    """Takes in a pass, unless it must be made again about the means that it found."""
+    """Takes in a pass, unless it was not wanted, or must be made again about the means that it found."""
     found, whiten = interface.expectation(sums, queued.frame), queued.frame.whiten
-    again = ~found.accurate & (queued.attempt < expectation.ATTEMPTS)
+    again = queued.is_wanted & ~found.accurate & (queued.attempt < expectation.ATTEMPTS)
     advanced = _take_in(layout, run, found[:2], whiten, setup, stopping, pause)
-    run, going = choose(again, (run, again), advanced)
+    run, going = choose(queued.is_wanted & ~again, advanced, (run, again))
     terms, frame = update.factor(layout, run.state.point, setup, whiten is not None)
     frame = choose(again, frame.around(found.statistics), frame)
     return run, _Queued(terms, frame, going, jnp.where(again, queued.attempt + 1, 1))

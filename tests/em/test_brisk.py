@@ -66,6 +66,12 @@ def test_lanes_queue_nothing_past_the_last_step(rows_read, x64):
     assert rows_read == [len(X)] * 5
 
 
+def test_lanes_end_a_run_that_is_past_its_last_step_already(rows_read, x64):
+    """A start of another structure takes its first step before the loop."""
+    assert gj.run_em(start(), X, 0, covariance="diag").status == gj.Status.MAX_ITER
+    assert rows_read == [len(X)]
+
+
 @pytest.mark.parametrize("steps_in_call", [1, 256])
 def test_lanes_measure_again_after_a_distant_start(steps_in_call, monkeypatch, rows_read):
     monkeypatch.setattr(machine, "STEPS_PER_CALL", steps_in_call)
