@@ -103,7 +103,8 @@ def _in_lanes(
     queued = _Queued(run.memory.terms, run.memory.frame, np.True_, np.int32(1))
     run, last = run._replace(memory=None), min(pause, stopping.max_iter + 1)
     while queued.is_wanted:
-        made = int(run.state.n_passes)  # A run that has gone on for long will seldom end at once.
+        made = int(run.state.n_passes)
+        # Many runs end within a few steps, so few are queued at first.
         for _ in range(max(min(last - made, machine.STEPS_QUEUED, 2 + made), 1)):
             sums = blocks.summed(partial(_sums, queued), data)
             run, queued = _conclude(layout, run, queued, sums, setup, stopping, pause)
