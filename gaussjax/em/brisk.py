@@ -128,7 +128,7 @@ def _conclude(
     stopping: Stopping,
     pause: Any,
 ) -> tuple[driver.Run, _Queued]:
-    """Takes in a pass, unless it was not wanted, or must be made again about the means that it found."""
+    """Takes in a pass, unless it was not wanted or must be made again about the new means."""
     found, whiten = interface.expectation(sums, queued.frame), queued.frame.whiten
     again = queued.is_wanted & ~found.accurate & (queued.attempt < expectation.ATTEMPTS)
     advanced = _take_in(layout, run, found[:2], whiten, setup, stopping, pause)

@@ -117,8 +117,8 @@ def expect(
 
     Args:
         promising: `is_promising`, if it is known. With `False`, the memory is brought up to date.
-        then: Is applied to the first result. A plain call does that for each attempt before it
-            looks at its accuracy, so that what follows a pass is queued behind it.
+        then: What is made of the statistics and the log-likelihood. A plain call applies it to
+            each attempt before it looks at the accuracy, so that it is queued behind the pass.
     """
 
     def begun(found: Expectation) -> tuple[Expectation, Any]:
