@@ -38,10 +38,12 @@ def theirs(library, shape):
     score = float(run(FEW_STEPS)())
     if library == "onedal":
         return {"ms": 1e3 * harness.best_of(lambda: run(STEPS))[0] / STEPS, "score": score}
-    one = few = 0
-    while few <= one:  # A peer's set-up may vary by more than its steps take.
-        one, few = harness.best_of(lambda: run(1), lambda: run(FEW_STEPS), rounds=1)
-    return {"ms": 1e3 * (few - one) / (FEW_STEPS - 1), "score": score}
+    steps = FEW_STEPS
+    while True:
+        one, few = harness.best_of(lambda: run(1), lambda n=steps: run(n), rounds=1)
+        if few > 1.5 * one:  # Otherwise the steps are lost in the variation of the set-up.
+            return {"ms": 1e3 * (few - one) / (steps - 1), "score": score}
+        steps *= 3
 
 
 def main():
