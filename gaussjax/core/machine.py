@@ -178,7 +178,7 @@ def feature_parts(size: int) -> list[slice]:
     It would hand a longer product to its threads, which would then compete with the other blocks.
     Beyond a few parts, each product is long enough to repay that.
     """
-    count = math.ceil(size / 400) if is_cpu() and size <= 3200 else 1
+    count = math.ceil(size / 400) if size <= 3200 else 1
     return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
 
 

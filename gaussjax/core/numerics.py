@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from gaussjax.core import machine
 from gaussjax.core.arrays import Array, namespace
+from gaussjax.core.fusion import stored
 
 # 2ᶠ = 1 + f q(f), highest power first, fitted for the least relative error where |f| ≤ ½.
 _NODES = np.polynomial.chebyshev.chebpts1(16) / 2
@@ -97,14 +98,19 @@ def total(values: Float[Array, " k *rest"], sliced: bool = False) -> Float[Array
     return reduce(lax.add, lax.split(values, [1] * len(values)))[0]
 
 
-def _relative(values: Array, peak: Array) -> Array:
+def exp_relative(values: Array, peak: Array) -> Array:
     return jnp.exp(values - peak[None])
+
+
+def exp_relative_quickly(always: Array, values: Array, peak: Array) -> Array:
+    """`exp_relative` for a CPU, with no derivative. `always` is as for `stored`."""
+    return stored(always, lambda: exp_up_to_one(values - peak[None]))
 
 
 def bayes(
     log_joint: Float[Array, " k *rest"],
     weights: Array | float,
-    relative: Callable[[Array, Array], Array] = _relative,
+    relative: Callable[[Array, Array], Array] = exp_relative,
     sliced: bool = False,
 ) -> tuple[Float[Array, " k *rest"], Float[Array, " *rest"], Float[Array, " *rest"]]:
     """`normalise`, with the evidence in two parts: the peak, and a factor between 1 and K.
@@ -118,8 +124,10 @@ def bayes(
 
 
 def normalise(
-    log_joint: Float[Array, " k *rest"], weights: Array | float = 1.0
+    log_joint: Float[Array, " k *rest"],
+    weights: Array | float = 1.0,
+    relative: Callable[[Array, Array], Array] = exp_relative,
 ) -> tuple[Float[Array, " k *rest"], Float[Array, " *rest"]]:
     """Bayes' rule along the first axis: `weights` times the posterior, and the log-evidence."""
-    posterior, peak, evidence = bayes(log_joint, weights)
+    posterior, peak, evidence = bayes(log_joint, weights, relative)
     return posterior, peak + jnp.log(evidence)

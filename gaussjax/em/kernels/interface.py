@@ -1,5 +1,6 @@
 """What every kernel is given and gives back, and the arithmetic that they share."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +10,7 @@ from jaxtyping import Bool, Float
 
 from gaussjax.core import control, linalg
 from gaussjax.core.arrays import Array
-from gaussjax.core.numerics import normalise, safe_divide
+from gaussjax.core.numerics import exp_relative, normalise, safe_divide
 from gaussjax.core.pytree import pytree, static
 from gaussjax.covariance.storage import Storage
 from gaussjax.covariance.structures import Structure
@@ -134,9 +135,9 @@ def sparse_expectation(sums: Sums, frame: Frame) -> Expectation:
 
 
 def assign(
-    log_joint: Float[Array, "k c"], chunk: Rows
+    log_joint: Float[Array, "k c"], chunk: Rows, relative: Callable = exp_relative
 ) -> tuple[Float[Array, "k c"], Float[Array, ""]]:
     """The chunk's responsibilities times its weights, and its log-likelihood."""
     weights = 1.0 if chunk.weights is None else chunk.weights
-    responsibilities, log_prob = normalise(given_labels(log_joint, chunk.labels), weights)
+    responsibilities, log_prob = normalise(given_labels(log_joint, chunk.labels), weights, relative)
     return responsibilities, (log_prob * weights).sum()

@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 from gaussjax.core import control, machine
 from gaussjax.core.arrays import Array
 from gaussjax.core.fusion import as_one_kernel, stored
-from gaussjax.core.numerics import bayes, exp_up_to_one
+from gaussjax.core.numerics import bayes, exp_relative_quickly
 from gaussjax.covariance import whitening
 from gaussjax.covariance.storage import Cholesky
 from gaussjax.data import blocks
@@ -84,7 +84,8 @@ def _of_run(size: int, terms: Terms, frame: Frame, rows: Rows, number: Int[Array
 
 
 def _of_strip(size: int, terms: Any, frame: Any, rows: Rows, number: Int[Array, ""]) -> Lanes:
-    keep = partial(stored, control.for_any(number >= 0))
+    always = control.for_any(number >= 0)
+    keep, relative = partial(stored, always), partial(exp_relative_quickly, always)
 
     def read() -> tuple:
         strip, _ = chunk_at(rows, number, size, widest=0)
@@ -94,7 +95,6 @@ def _of_strip(size: int, terms: Any, frame: Any, rows: Rows, number: Int[Array, 
     columns, weights, labels = keep(read)
     distance = lambda: whitening.elementwise_distance(terms.whiten, columns, terms.means)
     log_joint = keep(lambda: given_labels(terms.at(distance()), labels))
-    relative = lambda values, peak: keep(lambda: exp_up_to_one(values - peak[None]))
     shares, peak, evidence = keep(lambda: bayes(log_joint, weights, relative, sliced=True))
     measure = lambda: whitening.residuals(columns, frame.origins)
     residuals = keep(lambda: frame.whiten.each(measure())) if frame.whiten else measure()

@@ -6,7 +6,7 @@ direction that mixes columns. Whitening the rows by the mixture as a whole cures
 """
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 
 from gaussjax.core import control, linalg, machine
 from gaussjax.core.arrays import Array
-from gaussjax.core.numerics import normalise
+from gaussjax.core.numerics import exp_relative, exp_relative_quickly, normalise
 from gaussjax.covariance.storage import Cholesky, Diagonal, Factors, Independent, Storage
 from gaussjax.covariance.whitening import Triangular
 from gaussjax.data import blocks
@@ -128,21 +128,23 @@ def _coefficients(terms: Terms, dense: bool) -> tuple[_Axes, Terms, Float[Array,
 def _sums(
     axes: _Axes, coefficients: Float[Array, "k f"], rows: Rows, dense: bool
 ) -> tuple[Float[Array, "f k"], Float[Array, ""]]:
-    (k, size), is_block = coefficients.shape, rows.length is not None
-    parts = machine.feature_parts(size) if is_block else [slice(None)]
+    (k, size), one_core = coefficients.shape, rows.length is not None and machine.is_cpu()
+    parts = machine.feature_parts(size) if one_core else [slice(None)]
     own = [coefficients[:, part] for part in parts]
 
-    def of_chunk(chunk: Rows, _: Array) -> tuple[list[Array], Array]:
+    def of_chunk(chunk: Rows, start: Array) -> tuple[list[Array], Array]:
         y = chunk.x.T - axes.centre[:, None]
         y = axes.whiten(y) if axes.whiten else y
         phi = [features.of(y, dense, part) for part in parts]
-        weights, log_likelihood = assign(reduce(jnp.add, map(linalg.matmul, own, phi)), chunk)
+        log_joint = reduce(jnp.add, map(linalg.matmul, own, phi))
+        relative = partial(exp_relative_quickly, start >= 0) if one_core else exp_relative
+        weights, log_likelihood = assign(log_joint, chunk, relative)
         return [linalg.einsum("fc,kc->fk", part, weights) for part in phi], log_likelihood
 
     budget = machine.ALL_CORES if k <= machine.SHORT_AXIS else machine.CPU
     floats = (size + 2 * k, 2 * size + 2 * k)  # An accelerator may pad the features, in a copy.
     widest = machine.TINY_ROW if axes.whiten else machine.NARROW_ROW  # Its product transposes.
-    on_cpu = machine.ONE_CORE if is_block else budget
+    on_cpu = machine.ONE_CORE if one_core else budget
     sums, log_likelihood = fold_rows(of_chunk, rows, floats, widest=widest, on_cpu=on_cpu)
     return jnp.vstack(sums), log_likelihood
 
