@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from gaussjax.core import control, machine
-from gaussjax.core.arrays import Array, gather, namespace
+from gaussjax.core.arrays import Array, namespace
 from gaussjax.data.rows import Rows
 
 # Merging costs about one pass. It is tried if this share of the rows in a sample repeat there, and
@@ -51,9 +51,8 @@ def _leaders(x: Float[Array, "n d"]) -> Int[Array, " n"]:
 
 
 def _are_common(x: Float[Array, "n d"]) -> Bool[Array, ""]:
-    xp = namespace(x)
-    leaders = _leaders(gather(x, xp.arange(0, len(x), _STRIDE)))
-    return (leaders != xp.arange(len(leaders))).mean() >= _WORTH_TRYING
+    leaders = _leaders(x[::_STRIDE])
+    return (leaders != namespace(x).arange(len(leaders))).mean() >= _WORTH_TRYING
 
 
 def _may_merge(rows: Rows) -> bool:
