@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 import optax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from gaussjax.core.arrays import Array
 
@@ -39,3 +40,12 @@ def as_one_kernel(loop: Callable[..., T], *arguments: Any) -> T:
     found = whole(*lax.optimization_barrier(arguments))
     marked: Any = set_xla_metadata(found, xla_cpu_small_call="true", inlineable="false")
     return lax.optimization_barrier(marked)[0]
+
+
+def sums_in_registers(terms: list[Float[Array, "*k c"]]) -> list[Float[Array, " *k"]]:
+    """Each one's sum along its last axis, in one loop that computes their common parts once.
+
+    It is the only loop with several results that XLA has. See `machine.sums_in_registers`.
+    """
+    zeros = [np.zeros((), term.dtype) for term in terms]
+    return lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), [terms[0].ndim - 1])

@@ -92,16 +92,23 @@ PARTS_SENT = 16
 # same holds up to `SMALL_WORK`.
 FEWEST_ROWS_FOR_KERNELS = 2048
 
-# A CPU sums narrow rows a strip at a time. In a loop that is one kernel, a strip's log-joint should
-# stay in the nearest cache. Otherwise the strip must be long enough to repay some thirty launches.
-SHORT_STRIP, LONG_STRIP = 256, 2176
-
 # A lane of a sum takes in this many rows of a strip, for each time that it is written.
 ROWS_IN_LANE = 8
 
-# Its code grows with the components and with the features, and its time with their product. Beyond
-# these, products or pruning do better.
-MOST_LANE_COMPONENTS, MOST_LANE_FEATURES, MOST_LANE_SUMS = 32, 100, 2400
+# A CPU's elementwise loops are unrolled over the columns. With full covariances their code grows
+# with the square of those, and somewhat beyond this many it is no longer vectorised.
+MOST_UNROLLED_COLUMNS = 25
+
+# A run gives up lanes for sorted tiles if each row adds to this many sums, and a step to this many.
+# With fewer, what pruning saves repays neither the sort nor two more seconds of compiling.
+SUMS_WORTH_SORTING = 1400, 1e8
+
+# If over this share of the components matter to a row, nearly all of them matter to its tile.
+CROWDED_TILES = 0.4
+
+# The strip of rows that the lane kernel takes if its loop is not one kernel, so as to repay some
+# thirty launches.
+LONG_STRIP = 2176
 
 # From this many components up, an accelerator gains by listing the pairs that matter.
 FEWEST_PAIRED = 8
@@ -182,8 +189,28 @@ def feature_parts(size: int) -> list[slice]:
     return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
 
 
-def tile_rows(n_features: int, k: int) -> int:
+def fits_lanes(k: int, n_features: int, sums_each: int, dense: bool, plain: bool) -> bool:
+    """Whether the lane kernel beats products. Inside a program, only those have all the cores."""
+    most_sums = 2400 if sums_each <= 100 else 0
+    if dense and n_features <= MOST_UNROLLED_COLUMNS and sums_in_registers(plain):
+        most_sums = max(most_sums, 5000 if plain else 1400)
+    return k <= 32 and k * sums_each <= most_sums
+
+
+def strip_rows(plain: bool) -> int:
+    """Few enough to stay in the nearest cache, and enough to repay adding up a register's lanes."""
+    return 512 if sums_in_registers(plain) else 256 if compiles_loops_whole(plain) else LONG_STRIP
+
+
+def register_block(dense: bool) -> int:
+    """The columns on a side of a block of sums, which then fill most of 32 vector registers."""
+    return 5 if dense else 10
+
+
+def tile_rows(n_features: int, k: int, singly: bool) -> int:
     """The rows in a tile: enough to repay a kernel's launch, and few enough to be much alike."""
+    if singly:  # Each component reads the tile anew, and should find it in the nearest cache.
+        return 528 if n_features > 12 else 1040 if n_features > 4 else 2064
     if n_features <= 4:
         return 4112 if k <= 32 else 1040
     return 400 if n_features > 24 else 1040 if k <= 32 else 272
@@ -241,6 +268,11 @@ def compiles_loops_whole(plain: bool) -> bool:
     A caller's program may be split over several devices without showing it.
     """
     return jax.__version_info__ < (0, 13) and (plain or jax.device_count() == 1)
+
+
+def sums_in_registers(plain: bool) -> bool:
+    """Whether XLA vectorises `fusion.sums_in_registers`, as it does only in such a whole loop."""
+    return jax.__version_info__ < (0, 12) and compiles_loops_whole(plain)
 
 
 def has_float64() -> bool:

@@ -109,18 +109,16 @@ def exp_relative_quickly(always: Array, values: Array, peak: Array) -> Array:
 
 def bayes(
     log_joint: Float[Array, " k *rest"],
-    weights: Array | float,
     relative: Callable[[Array, Array], Array] = exp_relative,
     sliced: bool = False,
 ) -> tuple[Float[Array, " k *rest"], Float[Array, " *rest"], Float[Array, " *rest"]]:
-    """`normalise`, with the evidence in two parts: the peak, and a factor between 1 and K.
+    """The parts of Bayes' rule: the joint over its peak, ln peak, and their sum, from 1 to K.
 
     `relative` is given the log-joint and its peak, and takes the exponential of their difference.
     """
     peak = largest(lax.stop_gradient(log_joint), sliced)
     joint = relative(log_joint, peak)
-    evidence = total(joint, sliced)
-    return joint * (weights / evidence)[None], peak, evidence
+    return joint, peak, total(joint, sliced)
 
 
 def normalise(
@@ -129,5 +127,5 @@ def normalise(
     relative: Callable[[Array, Array], Array] = exp_relative,
 ) -> tuple[Float[Array, " k *rest"], Float[Array, " *rest"]]:
     """Bayes' rule along the first axis: `weights` times the posterior, and the log-evidence."""
-    posterior, peak, evidence = bayes(log_joint, weights, relative)
-    return posterior, peak + jnp.log(evidence)
+    joint, peak, evidence = bayes(log_joint, relative)
+    return joint * (weights / evidence)[None], peak + jnp.log(evidence)

@@ -29,6 +29,10 @@ class Whitener:
         """Δ² = |W (x − μ)|²."""
         return (self(x - means[..., None]) ** 2).sum(-2)
 
+    def each(self, d: list[Array]) -> list[Array]:
+        """W d, with an array for each column."""
+        raise NotImplementedError
+
 
 def _slices(array: Array, axis: int) -> list[Array]:
     return list(lax.split(array, [1] * array.shape[axis], axis % array.ndim))
@@ -60,7 +64,6 @@ class Triangular(Whitener):
         return _fused(self, x, means) if narrow else super().squared_distance(x, means)
 
     def each(self, d: list[Array]) -> list[Array]:
-        """W d, with an array for each column."""
         size = len(d)
         entries = _slices(self.matrix.reshape(*self.matrix.shape[:-2], size * size), -1)
         row = lambda i: reduce(lax.add, map(lax.mul, entries[i * size :], d[: i + 1]))
@@ -83,7 +86,6 @@ class Scaling(Whitener):
         return _fused(self, x, means) if x.shape[-2] else super().squared_distance(x, means)
 
     def each(self, d: list[Array]) -> list[Array]:
-        """W d, with an array for each column."""
         return list(map(lax.mul, _slices(self.inverse, -1), d))
 
     def term_by_term(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
@@ -111,11 +113,15 @@ class Scaling(Whitener):
         )
 
 
+def squared_length(d: list[Array]) -> Array:
+    return reduce(lax.add, map(lax.square, d))
+
+
 def elementwise_distance(
-    whiten: Triangular | Scaling, columns: list[Array], means: Float[Array, "... d"]
+    whiten: Whitener, columns: list[Array], means: Float[Array, "... d"]
 ) -> Float[Array, "... c"]:
     """Δ², from an array for each column."""
-    return reduce(lax.add, map(lax.square, whiten.each(residuals(columns, means))))
+    return squared_length(whiten.each(residuals(columns, means)))
 
 
 def _column_by_column(

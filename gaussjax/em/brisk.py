@@ -4,14 +4,13 @@ The run stays on the device, and all that follows a pass is queued before the pa
 Python reads only a few flags. Each loop here is `update.until_done`, to rounding.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
 from gaussjax.core import control, machine
 from gaussjax.core.arrays import Array, to_host
@@ -36,32 +35,35 @@ class _Plan(NamedTuple):
     memory: Any = None  # The kernels'.
 
     @staticmethod
-    def at(layout: Layout, point: Float[Array, " p"], data: blocks.Data, setup: Setup) -> "_Plan":
-        terms, frame = update.prepare(layout, point, data, setup)
-        return _Plan(terms, frame, expectation.is_promising(terms, frame, data))
+    def of(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> "_Plan":
+        return _Plan(terms, frame, expectation.is_promising(terms, frame, data, memory), memory)
 
 
-def begin(
-    layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup
-) -> tuple[Callable, driver.Run]:
-    """The loop that suits these rows, and the run with its first memory."""
-    terms, frame, promising, _ = _Plan.at(layout, run.state.point, data, setup)
-    plan = _Plan(terms, frame, promising, expectation.remember(terms, frame, data))
-    in_lanes = expectation.takes_lanes(terms, frame, data)
-    return _in_lanes if in_lanes else _by_any_kernel, run._replace(memory=plan)
+def until_done(
+    layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
+) -> driver.Run:
+    """By the loop that suits these rows. Clusters that have drawn apart may call for another."""
+    plan = run.memory
+    if plan is None or plan.memory is None:
+        terms, frame = plan[:2] if plan else update.prepare(layout, run.state.point, data, setup)
+        plan = _Plan.of(terms, frame, data, expectation.remember(terms, frame, data))
+    in_lanes = plan.memory is None and expectation.takes_lanes(plan.terms, plan.frame, data)
+    loop = _in_lanes if in_lanes else _by_any_kernel
+    return loop(layout, run._replace(memory=plan), data, setup, stopping, pause)
 
 
 def _by_any_kernel(
     layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
 ) -> driver.Run:
-    def follow(run: driver.Run, whiten: Any, found: expectation.Result) -> tuple:
-        run, going = _take_in(layout, run, found, whiten, setup, stopping, pause)
-        return run, going, _Plan.at(layout, run.state.point, data, setup)
+    def follow(run: driver.Run, plan: _Plan, found: expectation.Result) -> tuple:
+        run, going = _take_in(layout, run, found, plan.frame.whiten, setup, stopping, pause)
+        following = update.prepare(layout, run.state.point, data, setup)
+        return run, going, _Plan.of(*following, data, plan.memory)
 
     run, going, plan = run._replace(memory=None), True, run.memory
     while going:
         terms, frame, promising, memory = plan
-        then = partial(follow, run, frame.whiten)
+        then = partial(follow, run, plan)
         (run, going, plan), memory = expectation.expect(terms, frame, data, memory, promising, then)
         plan = plan._replace(memory=memory)
     return to_host(run)._replace(memory=plan)

@@ -48,12 +48,12 @@ def is_on_cpu(data: blocks.Data) -> bool:
     return machine.is_cpu() and (not control.is_plain() or is_on_host(blocks.like(data).x))
 
 
-def _on_cpu(terms: Terms, frame: Frame, data: blocks.Data) -> Kernel:
+def _on_cpu(terms: Terms, frame: Frame, data: blocks.Data, memory: Any = None) -> Kernel:
     """The kernel that is accurate for any model, if this is a CPU."""
     rows = blocks.like(data)
     if not (is_on_cpu(data) and _repays(terms, frame, data)):
         return centred
-    if lanes.suits(terms, frame, rows):
+    if lanes.suits(terms, frame, rows) and not isinstance(memory, pruned.Memory):
         return lanes
     return pruned if pruned.suits(terms, frame, rows) else centred
 
@@ -78,14 +78,19 @@ def _may_overlap(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
     return suits and _repays(terms, frame, data) and not takes_lanes(terms, frame, data)
 
 
-def is_promising(terms: Terms, frame: Frame, data: blocks.Data) -> Bool[Array, ""] | bool:
+def is_promising(
+    terms: Terms, frame: Frame, data: blocks.Data, memory: Any
+) -> Bool[Array, ""] | bool:
     """Whether to try the quadratic kernel on this model. It is `False` if the shapes say so."""
-    return _may_overlap(terms, frame, data) and _is_promising(terms, frame)
+    has_rival = isinstance(memory, pruned.Memory) and frame.dense and pruned.goes_singly(data)
+    return _may_overlap(terms, frame, data) and _is_promising(has_rival, terms, frame)
 
 
-@control.piece(fetch=False)
-def _is_promising(terms: Terms, frame: Frame) -> Bool[Array, ""]:
+@control.piece(0, fetch=False)
+def _is_promising(has_rival: bool, terms: Terms, frame: Frame) -> Bool[Array, ""]:
+    """`has_rival` is whether pruning is the faster, if there is anything to pass over."""
     near = quadratic.is_promising(lax.stop_gradient(terms))
+    near = near & pruned.is_crowded(terms, frame) if has_rival else near
 
     def on_accelerator() -> Any:
         """It must store the features, and so does better with either kernel of its own."""
@@ -102,7 +107,8 @@ def remember(terms: Terms, frame: Frame, data: blocks.Data) -> Any:
     kernel = _on_cpu(terms, frame, data)
     if kernel is lanes and not control.is_plain():  # A plain run has merged them already.
         return repeats.merged_and_padded(blocks.source(data))
-    return pruned.init(terms, frame, data) if kernel is pruned else None
+    sorts = kernel is pruned or (kernel is lanes and pruned.beats_lanes(terms, frame, data))
+    return pruned.init(terms, frame, data) if sorts else None
 
 
 def expect(
@@ -126,7 +132,7 @@ def expect(
         return control.fetched(found), following
 
     tried: Any = None if control.is_plain() else _nothing(terms, frame, data), None
-    promising = is_promising(terms, frame, data) if promising is None else promising
+    promising = is_promising(terms, frame, data, memory) if promising is None else promising
     if promising is not False:
         attempt = lambda: begun(quadratic.expect(terms, frame, data, None)[0])
         tried = control.when(promising, attempt, tried)
@@ -150,7 +156,7 @@ def expect(
 def _carefully(
     terms: Terms, frame: Frame, data: blocks.Data, memory: Any
 ) -> tuple[Expectation, Any]:
-    on_cpu, elsewhere = _on_cpu(terms, frame, data), _elsewhere(terms, frame, data)
+    on_cpu, elsewhere = _on_cpu(terms, frame, data, memory), _elsewhere(terms, frame, data)
     by = lambda kernel: partial(kernel.expect, terms, frame, data, memory)
     if not machine.is_cpu():
         return by(elsewhere)()

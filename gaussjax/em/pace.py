@@ -45,7 +45,7 @@ def looks(
         rows = data.source if isinstance(data, blocks.Blocks) else None
         if rows and stopping.max_iter >= _WORTH_MERGING and (distinct := repeats.merged(rows)):
             data = blocks.cut(distinct, np.inf)
-        until_done, run = brisk.begin(layout, run, data, setup)
+        until_done = brisk.until_done
         stride = steps_in(machine.WORK_PER_LOOK, rows) if rows else 1
     while not loop.done(run.state):
         run = until_done(layout, run, data, setup, stopping, np.int32(run.state.n_passes + stride))

@@ -24,10 +24,6 @@ def rows_read(monkeypatch, cpu):
     return found
 
 
-def step_by_step(layout, run, data, setup):
-    return update.until_done, run
-
-
 def start():
     return from_labels(X, (X[:, 0] > 1).astype(int), "full")
 
@@ -41,7 +37,7 @@ def test_lanes_stop_at_the_same_step_and_read_no_row_beyond(
     ours = gj.run_em(start(), X, 500, 1e-4, accelerate=accelerate)
     assert ours.converged
     assert sum(rows_read) == (ours.n_iter + 1) * len(X)
-    monkeypatch.setattr(brisk, "begin", step_by_step)
+    monkeypatch.setattr(brisk, "until_done", update.until_done)
     close(ours, gj.run_em(start(), X, 500, 1e-4, accelerate=accelerate))
 
 
@@ -57,7 +53,7 @@ def test_the_other_kernels_stop_at_the_same_step_too(shift, options, accelerate,
     run = lambda: gj.run_em(first, x, 14, 1e-2, accelerate=accelerate, **options)
     monkeypatch.setattr(machine, "STEPS_PER_CALL", 4)
     ours = run()
-    monkeypatch.setattr(brisk, "begin", step_by_step)
+    monkeypatch.setattr(brisk, "until_done", update.until_done)
     close(ours, run())
 
 

@@ -73,7 +73,7 @@ def start(covariance="full"):
 @pytest.fixture
 def no_lanes(monkeypatch):
     """Narrow rows then take the kernels of wide ones."""
-    monkeypatch.setattr(machine, "MOST_LANE_FEATURES", 0)
+    monkeypatch.setattr(machine, "fits_lanes", lambda *_: False)
 
 
 @pytest.mark.parametrize("in_lanes", [True, False])
@@ -373,6 +373,6 @@ def test_a_program_merges_rows_that_repeat_too(k, cpu, x64):
 
 def test_lanes_serve_a_batch_whose_members_repeat_their_rows_or_do_not(cpu):
     m, x = scattered(2, 9, "full", 3, 70_001)
-    x[0], run = 1e15, lambda x: gj.run_em(m, x, 1).log_likelihood
+    x[0, 0], run = 1e15, lambda x: gj.run_em(m, x, 1).log_likelihood
     both = np.stack([x, x.round()]).astype(np.float32)
     close(jax.vmap(run)(both), np.array([run(each) for each in both]), 1e-5)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ from jaxtyping import Bool, Float
 
 from gaussjax.core import control, linalg
 from gaussjax.core.arrays import Array
+from gaussjax.core.fusion import stored
 from gaussjax.core.numerics import exp_relative, normalise, safe_divide
 from gaussjax.core.pytree import pytree, static
+from gaussjax.covariance import whitening
 from gaussjax.covariance.storage import Storage
 from gaussjax.covariance.structures import Structure
-from gaussjax.covariance.whitening import Whitener
 from gaussjax.data.blocks import Data
 from gaussjax.data.rows import Rows
 from gaussjax.data.statistics import Moments, Probe, Scatter, Statistics
@@ -46,7 +48,7 @@ class Frame:
     origins: Float[Array, "k d"]
     shares: Float[Array, " k"]
     probe: Probe
-    whiten: Whitener | None
+    whiten: whitening.Whitener | None
     scale: Storage | None
     dense: bool = static()
 
@@ -73,6 +75,11 @@ class Frame:
     def residuals(self, x: Float[Array, "#k d c"]) -> Float[Array, "k d c"]:
         d = x - self.origins[..., None]
         return self.whiten(d) if self.whiten else d
+
+    def each_residual(self, always: Bool[Array, ""], columns: list[Array]) -> list[Array]:
+        """`residuals`, with an array for each column. `always` is as for `stored`."""
+        whiten, raw = self.whiten, partial(whitening.residuals, columns, self.origins)
+        return stored(always, lambda: whiten.each(raw())) if whiten else raw()
 
     def scatter(self, raw: Scatter) -> Scatter:
         """A scatter of the rows themselves, in these coordinates."""
@@ -132,6 +139,14 @@ def sparse_expectation(sums: Sums, frame: Frame) -> Expectation:
     found, count = expectation(sums, frame), sums.moments.count
     served = (count >= _LEAST_TAKEN * frame.shares * count.sum()).all()
     return found._replace(accurate=found.accurate & served)
+
+
+@control.piece()
+def crowding(terms: Terms, frame: Frame) -> Float[Array, ""]:
+    """The share of the components that matter to a row, judged at a typical row of each."""
+    log_joint = terms.at(terms.squared_distance(terms.means.T) + terms.means.shape[1])
+    matters = normalise(log_joint)[0] > frame.negligible[:, None]
+    return (matters.mean(0, dtype=log_joint.dtype) * frame.shares).sum()
 
 
 def assign(

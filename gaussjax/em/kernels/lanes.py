@@ -1,7 +1,8 @@
 """For narrow rows and few components on a CPU, where products are too thin to run at full speed.
 
 The arithmetic is the centred kernel's, but all of it is elementwise, and so is compiled as one
-loop. Each sum is kept as a row of lanes, which are added up only at the end.
+loop. Where XLA can, a strip's sums are taken in registers. Otherwise each sum is kept as a row of
+lanes, which are added up only at the end.
 """
 
 import math
@@ -27,8 +28,8 @@ from gaussjax.distributions.log_joint import Terms, given_labels
 from gaussjax.em.kernels import features
 from gaussjax.em.kernels.interface import Expectation, Frame, Sums, expectation
 
-# Each component's weighted φ(x − its origin), a feature at a time, and the log-likelihood.
-Lanes = tuple[list[Float[Array, "k l"]], Float[Array, " l"]]
+# Each component's weighted φ(x − its origin), in lanes or not, and the log-likelihood.
+Lanes = tuple[Float[Array, "f k"] | list[Float[Array, "k l"]], Float[Array, " l"]]
 
 # The lanes are emptied after this many rows, or their rounding would grow without limit.
 _ROWS_IN_RUN = 1 << 17
@@ -39,10 +40,9 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
     k, d = terms.means.shape
     low_rank = terms.scale.rank or frame.probe is not None
     plain = rows.complete and rows.mesh is None and rows.chunk_size is None
-    size = features.count(d, frame.dense or isinstance(terms.scale, Cholesky))
-    few = k <= machine.MOST_LANE_COMPONENTS and k * size <= machine.MOST_LANE_SUMS
-    fits = size <= machine.MOST_LANE_FEATURES and len(rows) >= machine.LONG_STRIP
-    return terms.is_gaussian and plain and not low_rank and few and fits
+    size = features.count(d, dense := frame.dense or isinstance(terms.scale, Cholesky))
+    fits = machine.fits_lanes(k, d, size, dense, control.is_plain())
+    return terms.is_gaussian and plain and not low_rank and fits and len(rows) >= machine.LONG_STRIP
 
 
 def expect(
@@ -61,13 +61,15 @@ def expect(
 @control.piece(3, fetch=False, hot=True)
 def sums(terms: Terms, frame: Frame, rows: Rows, plain: bool) -> Sums:
     """`plain` is whether this is for a block of a plain call."""
-    run = partial(_of_run, machine.LONG_STRIP)
-    if machine.compiles_loops_whole(plain):
-        run = partial(as_one_kernel, partial(_of_run, machine.SHORT_STRIP))
+    in_registers = machine.sums_in_registers(plain)
+    run = partial(_of_run, machine.strip_rows(plain), in_registers)
+    run = partial(as_one_kernel, run) if machine.compiles_loops_whole(plain) else run
+    at_means = control.for_any((frame.origins != terms.means).any()) == 0
 
     def add_run(number: Array, total: tuple) -> tuple:
-        moments, log_likelihood = run(terms, frame, rows, number)
-        return optax.tree.add(total, (jnp.stack(moments).sum(-1), log_likelihood.sum()))
+        moments, log_likelihood = run(number, terms, frame, at_means, rows)
+        moments = moments if in_registers else jnp.stack(moments).sum(-1)
+        return optax.tree.add(total, (moments, log_likelihood.sum()))
 
     (k, d), zeros = terms.means.shape, partial(jnp.zeros, dtype=rows.x.dtype)
     nothing = zeros((features.count(d, frame.dense), k)), zeros(())
@@ -75,15 +77,17 @@ def sums(terms: Terms, frame: Frame, rows: Rows, plain: bool) -> Sums:
     return Sums(features.as_moments(found, d, frame.dense), log_likelihood)
 
 
-def _of_run(size: int, terms: Terms, frame: Frame, rows: Rows, number: Int[Array, ""]) -> Lanes:
-    of_strip = jax.jit(partial(_of_strip, size, terms, frame, rows))  # Traced once, for two uses.
+def _of_run(size: int, in_registers: bool, number: Int[Array, ""], *given: Any) -> Lanes:
+    of_strip = jax.jit(partial(_of_strip, size, in_registers, *given))  # Traced once, for two uses.
     first = number * (count := math.ceil(_ROWS_IN_RUN / size))
-    end = jnp.minimum(first + count, n_chunks(rows, size))
+    end = jnp.minimum(first + count, n_chunks(given[-1], size))
     empty = optax.tree.zeros_like(jax.eval_shape(of_strip, first))
     return lax.fori_loop(first, end, lambda i, lanes: optax.tree.add(lanes, of_strip(i)), empty)
 
 
-def _of_strip(size: int, terms: Any, frame: Any, rows: Rows, number: Int[Array, ""]) -> Lanes:
+def _of_strip(
+    size: int, in_registers: bool, terms: Any, frame: Any, at_means: Any, rows: Rows, number: Array
+) -> Lanes:
     always = control.for_any(number >= 0)
     keep, relative = partial(stored, always), partial(exp_relative_quickly, always)
 
@@ -93,12 +97,20 @@ def _of_strip(size: int, terms: Any, frame: Any, rows: Rows, number: Int[Array, 
         return columns, strip.counted, strip.labels
 
     columns, weights, labels = keep(read)
-    distance = lambda: whitening.elementwise_distance(terms.whiten, columns, terms.means)
-    log_joint = keep(lambda: given_labels(terms.at(distance()), labels))
-    shares, peak, evidence = keep(lambda: bayes(log_joint, weights, relative, sliced=True))
-    measure = lambda: whitening.residuals(columns, frame.origins)
-    residuals = keep(lambda: frame.whiten.each(measure())) if frame.whiten else measure()
-    moments = [_folded(term) for term in features.weighted(frame.dense, shares, residuals)]
+    at = lambda distance: given_labels(terms.at(distance), labels)
+    measure = lambda: at(whitening.elementwise_distance(terms.whiten, columns, terms.means))
+    residuals = frame.each_residual(always, columns)
+    if frame.whiten:  # Whitened residuals from the means give Δ² too.
+        log_joint = lax.cond(at_means, lambda: at(whitening.squared_length(residuals)), measure)
+    else:
+        log_joint = keep(measure)
+    joint, peak, evidence = keep(lambda: bayes(log_joint, relative, sliced=True))
+    scaling = keep(lambda: (weights / evidence)[None])
+    if in_registers:
+        moments = features.summed(frame.dense, joint * scaling, residuals)
+    else:
+        shares = keep(lambda: joint * scaling)
+        moments = [_folded(term) for term in features.weighted(frame.dense, shares, residuals)]
     if rows.weights is not None:
         return moments, _folded((peak + jnp.log(evidence)) * weights)
     # A row then counts once or not at all, so one logarithm can serve all those in a lane.

@@ -17,13 +17,20 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 from gaussjax.core import control, linalg, machine
 from gaussjax.core.arrays import Array
-from gaussjax.core.numerics import largest, normalise, total
+from gaussjax.core.numerics import largest, total
 from gaussjax.core.pytree import take
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, fold_rows
 from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms, given_labels
-from gaussjax.em.kernels.interface import Expectation, Frame, Sums, assign, sparse_expectation
+from gaussjax.em.kernels.interface import (
+    Expectation,
+    Frame,
+    Sums,
+    assign,
+    crowding,
+    sparse_expectation,
+)
 
 _BITS = np.arange(32, dtype=np.uint32)
 
@@ -35,9 +42,7 @@ def suits(terms: Terms, complete: bool) -> bool:
 
 def is_crowded(terms: Terms, frame: Frame) -> Bool[Array, ""]:
     """Whether so many components matter to a typical row of each, that listing them cannot pay."""
-    log_joint = terms.at(terms.squared_distance(terms.means.T) + terms.means.shape[1])
-    matters = normalise(log_joint)[0] > frame.negligible[:, None]
-    return (matters.mean(0, dtype=log_joint.dtype) * frame.shares).sum() > machine.CROWDED
+    return crowding(terms, frame) > machine.CROWDED
 
 
 def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[Expectation, Any]:

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from gaussjax.core import control, linalg, machine
 from gaussjax.core.arrays import Array
+from gaussjax.core.fusion import as_one_kernel
 from gaussjax.core.pytree import choose
 from gaussjax.core.threads import queue_in_order
 from gaussjax.covariance.storage import Factors, Independent
@@ -24,9 +25,9 @@ from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, chunk_at, for_chunks
 from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms
-from gaussjax.em.kernels import quadratic, tiling
-from gaussjax.em.kernels.interface import Expectation, Frame, Sums, sparse_expectation
-from gaussjax.em.kernels.tile import Scratch, add_tile, claims, pick, put
+from gaussjax.em.kernels import features, quadratic, tiling
+from gaussjax.em.kernels.interface import Expectation, Frame, Sums, crowding, sparse_expectation
+from gaussjax.em.kernels.tile import NarrowTile, Scratch, Tile, add_tile, claims, pick, put
 from gaussjax.em.kernels.tiling import Tiles
 
 # A sort costs about as much as one pass with every component. It is repeated after this many
@@ -59,9 +60,31 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
     return terms.is_gaussian and plain and same_shape and not low_rank and len(terms.means) > 1
 
 
+def beats_lanes(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
+    """Whether a plain run that the lane kernel could serve would do better to sort its rows."""
+    rows, (k, d) = blocks.like(data), terms.means.shape
+    if not (suits(terms, frame, rows) and goes_singly(data)):
+        return False
+    sums, (for_each_row, in_all) = k * features.count(d, frame.dense), machine.SUMS_WORTH_SORTING
+    is_long = sums > for_each_row and sums * len(blocks.source(data)) > in_all
+    return is_long and not is_crowded(terms, frame)
+
+
+def is_crowded(terms: Terms, frame: Frame) -> Bool[Array, ""]:
+    return crowding(terms, frame) > machine.CROWDED_TILES
+
+
+def goes_singly(data: blocks.Data) -> bool:
+    return _can_sort(data) and tiling.goes_singly(blocks.like(data))
+
+
+def _can_sort(data: blocks.Data) -> bool:
+    return isinstance(data, Rows) or data.source is not None
+
+
 def init(terms: Terms, frame: Frame, data: blocks.Data) -> Memory | None:
     """A memory that is due for a sort, or None where there is to be no sorted copy."""
-    if isinstance(data, blocks.Blocks) and data.source is None:
+    if not _can_sort(data):
         return None
     rows, (k, d) = blocks.source(data), terms.means.shape
     for_each_row = d + 1 + (k + d * d * frame.dense) / tiling.tile_size(rows, k)
@@ -84,7 +107,7 @@ def expect(
     change = _Change.since(memory.terms, terms, frame, work < np.inf)
     sort = lambda: (tiling.arrange(terms, data, frame.dense), np.zeros((), terms.means.dtype))
     tiles, work = control.when(work > _WORK_BETWEEN_SORTS, sort, (memory.tiles, work))
-    visit = partial(_sums_of_tiles, terms, frame, change)
+    visit = partial(_sums_of_tiles, goes_singly(data), terms, frame, change)
     each = queue_in_order if control.is_plain() else map
     found, nearest = zip(*each(visit, tiles), strict=True)
     tiles = [block._replace(nearest=new) for block, new in zip(tiles, nearest, strict=True)]
@@ -116,9 +139,9 @@ def _no_sums(terms: Terms, frame: Frame) -> Sums:
     return Sums(moments, zeros[0, 0])
 
 
-@control.piece(fetch=False, hot=True)
+@control.piece(0, fetch=False, hot=True)
 def _sums_of_tiles(
-    terms: Terms, frame: Frame, change: _Change, tiles: Tiles
+    singly: bool, terms: Terms, frame: Frame, change: _Change, tiles: Tiles
 ) -> tuple[tuple[Sums, Float[Array, ""]], Float[Array, "t k"]]:
     """The sums with the pairs that were tried, and the new bounds."""
     (_, d, size), to_centres = tiles.x.shape, terms.squared_distance(tiles.centres.T)
@@ -127,23 +150,50 @@ def _sums_of_tiles(
     owns = contenders & change.may_own[:, None] & (contenders.sum(0) == 1)[None]
     contested = ~owns.any(0) & (tiles.moments.count > 0)
     numbers = jnp.flatnonzero(contested, size=len(contested))
-    local = None
-    if not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
-        local = tiles.centres, _cancellation(terms, change, tiles, to_centres).T
+    owned = control.when(
+        owns.any(), lambda: _owned(terms, frame, tiles, owns), _no_sums(terms, frame)
+    )
+    given = terms, frame, (tiles.x, tiles.weights), numbers, contested.sum(), nearest.T
+    if singly:
+        zeros: Any = jnp.zeros((len(terms.means), features.count(d, frame.dense)), tiles.x.dtype)
+        nothing = Sums(zeros, zeros[0, 0])
+        (phi, log_likelihood, *_), nearest, tried = as_one_kernel(
+            partial(_visit, True), *given, nothing, None
+        )
+        moments = features.as_moments(jnp.transpose(phi), d, frame.dense)
+        sums = optax.tree.add(owned, Sums(moments, log_likelihood))
+    else:
+        local = None
+        if not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
+            local = tiles.centres, _cancellation(terms, change, tiles, to_centres).T
+        sums, nearest, tried = _visit(False, *given, owned, local)
+    return (sums, tried.astype(nearest.dtype) * size), nearest
+
+
+def _visit(
+    singly: bool,
+    terms: Terms,
+    frame: Frame,
+    rows: tuple[Float[Array, "t d c"], Float[Array, "t c"]],
+    numbers: Int[Array, " t"],
+    count: Int[Array, ""],
+    nearest: Float[Array, "t k"],
+    sums: Sums,
+    local: Any,
+) -> tuple[Sums, Float[Array, "t k"], Int[Array, ""]]:
+    """Adds the first `count` of these tiles. Also returns the new bounds, and the count tried."""
 
     def visit(i: Array, state: tuple) -> tuple:
         sums, scratch, nearest, tried = state
         number = pick(numbers, i)
-        x, weights, own, near = pick((tiles.x, tiles.weights, nearest, local), number)
-        sums, scratch, own, count = add_tile(terms, frame, x, weights, own, sums, scratch, near)
+        tile = (NarrowTile if singly else Tile).of(*rows, number)
+        own, near = pick((nearest, local), number)
+        sums, scratch, own, count = add_tile(terms, frame, tile, own, sums, scratch, near)
         return sums, scratch, put(nearest, number, own), tried + count
 
-    owned = control.when(
-        owns.any(), lambda: _owned(terms, frame, tiles, owns), _no_sums(terms, frame)
-    )
-    first = (owned, Scratch.of(terms, frame, size), nearest.T, jnp.int32(0))
-    sums, _, nearest, tried = lax.fori_loop(0, contested.sum(), visit, first)
-    return (sums, tried.astype(nearest.dtype) * size), nearest
+    first = (sums, Scratch.of(terms, frame, rows[1].shape[1], singly), nearest, jnp.int32(0))
+    sums, _, nearest, tried = lax.fori_loop(0, count, visit, first)
+    return sums, nearest, tried
 
 
 def _cancellation(
@@ -180,7 +230,7 @@ def _sums_as_they_lie(terms: Terms, frame: Frame, rows: Rows) -> Sums:
 
     def visit(number: Array, state: tuple[Sums, Scratch]) -> tuple[Sums, Scratch]:
         chunk, _ = chunk_at(rows, number, size)
-        return add_tile(terms, frame, chunk.x.T, chunk.counted, unknown, *state)[:2]
+        return add_tile(terms, frame, Tile(chunk.x.T, chunk.counted), unknown, *state)[:2]
 
     return for_chunks(visit, (_no_sums(terms, frame), Scratch.of(terms, frame, size)), rows, size)[
         0

@@ -1,16 +1,29 @@
-"""The sums over one tile, from only those components that matter to it."""
+"""The sums over one tile, from only those components that matter to it.
+
+Wide rows meet a group of components at a time, in a library's products. Narrow ones may meet them
+`singly`, in elementwise loops alone, so that `fusion.as_one_kernel` can hold the whole pass.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from gaussjax.core import linalg, machine
 from gaussjax.core.arrays import Array
-from gaussjax.core.numerics import largest, least_along_rows, total
+from gaussjax.core.fusion import stored, sums_in_registers
+from gaussjax.core.numerics import (
+    exp_relative,
+    exp_relative_quickly,
+    largest,
+    least_along_rows,
+    total,
+)
+from gaussjax.covariance import whitening
 from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.em.kernels import features
@@ -29,22 +42,83 @@ class Scratch(NamedTuple):
     joint: Float[Array, "slots g c"]
 
     @staticmethod
-    def of(terms: Terms, frame: Frame, n_rows: int) -> "Scratch":
+    def of(terms: Terms, frame: Frame, n_rows: int, singly: bool = False) -> "Scratch":
         k, d = terms.means.shape
-        size = min(machine.group_size(d, k, frame.dense), k)
+        size = 1 if singly else min(machine.group_size(d, k, frame.dense), k)
         return Scratch(*[jnp.zeros((-(-k // size), size, n_rows), terms.means.dtype)] * 2)
+
+
+class Tile(NamedTuple):
+    """Its rows, and the arithmetic on them, by products."""
+
+    x: Float[Array, "d c"]
+    weights: Float[Array, " c"]
+
+    @staticmethod
+    def of(x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> "Tile":
+        return Tile(*pick((x, weights), number))
+
+    def squared_distance(self, terms: Terms) -> Float[Array, "g c"]:
+        return terms.squared_distance(self.x)
+
+    def relative(self, log_joint: Float[Array, "g c"], peak: Float[Array, " c"]) -> Array:
+        return exp_relative(log_joint, peak)
+
+    def weighted_sum(self, values: Float[Array, "g c"]) -> Float[Array, " g"]:
+        return linalg.matvec(values, self.weights)
+
+    def moments(self, frame: Frame, shares: Float[Array, "g c"]) -> Any:
+        return frame.moments(self.x[None], shares)
+
+
+class NarrowTile(NamedTuple):
+    """The same by elementwise loops, for one component at a time. Its moments are sums of φ."""
+
+    columns: list[Float[Array, "1 c"]]
+    weights: Float[Array, " c"]
+    always: Bool[Array, ""]  # As for `stored`.
+
+    @staticmethod
+    def of(x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> "NarrowTile":
+        read = lambda: (jnp.split(pick(x, number), x.shape[1]), pick(weights, number))
+        return NarrowTile(*stored(number >= 0, read), number >= 0)
+
+    def squared_distance(self, terms: Terms) -> Float[Array, "1 c"]:
+        given = terms.whiten, self.columns, terms.means
+        return stored(self.always, lambda: whitening.elementwise_distance(*given))
+
+    def relative(self, log_joint: Float[Array, "1 c"], peak: Float[Array, " c"]) -> Array:
+        return exp_relative_quickly(self.always, log_joint, peak)
+
+    def weighted_sum(self, values: Float[Array, "1 c"]) -> Float[Array, " 1"]:
+        """In two halves, since a sum with one result may be handed to a library."""
+        return jnp.add(*sums_in_registers(jnp.split(values * self.weights[None], 2, 1)))
+
+    def moments(self, frame: Frame, shares: Float[Array, "1 c"]) -> Float[Array, "1 f"]:
+        residuals = frame.each_residual(self.always, self.columns)
+        found = features.summed(frame.dense, stored(self.always, lambda: shares), residuals)
+        return stored(self.always, lambda: found).T
 
 
 def pick(tree: T, index: Array) -> T:
     """`take`, for indices that are known to be in range."""
-    if index.ndim:
+    if index.size > 1:
         return jax.tree.map(lambda a: a.at[index].get(**_TRUSTED), tree)
-    one = lambda a: lax.dynamic_index_in_dim(a, index, 0, False, allow_negative_indices=False)
+    first, keeps_axis = index.reshape(()), index.ndim > 0
+    one = lambda a: lax.dynamic_index_in_dim(a, first, 0, keeps_axis, allow_negative_indices=False)
     return jax.tree.map(one, tree)
 
 
 def put(array: Array, index: Array, value: Array) -> Array:
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
+def _strongest(values: Float[Array, " n"], count: int) -> tuple[Array, Int[Array, " count"]]:
+    """`lax.top_k`, which for one value needs no library."""
+    if count > 1:
+        return lax.top_k(values, count)
+    place = lax.argmax(values, 0, np.int32)[None]
+    return pick(values, place), place
 
 
 def claims(terms: Terms, frame: Frame, nearest: Float[Array, "k t"]) -> Float[Array, "k t"]:
@@ -54,7 +128,7 @@ def claims(terms: Terms, frame: Frame, nearest: Float[Array, "k t"]) -> Float[Ar
 
 
 def try_components(
-    terms: Terms, frame: Frame, x: Float[Array, "d c"], nearest: Float[Array, " k"], room: Array
+    terms: Terms, frame: Frame, tile: Any, nearest: Float[Array, " k"], room: Array
 ) -> tuple[Int[Array, ""], Int[Array, "slots g"], Array, Float[Array, " c"], Float[Array, " k"]]:
     """Branch and bound: tries the strongest claims first, until those left cannot matter.
 
@@ -63,14 +137,14 @@ def try_components(
     """
 
     def try_group(state: tuple) -> tuple:
-        left, slot, groups, log_joints, peak, nearest = state
-        strongest, group = lax.top_k(left, room.shape[1])
-        own = pick(terms, group)
-        distance = own.squared_distance(x)
+        left, (strongest, group), slot, groups, log_joints, peak, nearest = state
+        own, left = pick(terms, group), left.at[group].set(-jnp.inf, **_TRUSTED)
+        distance = tile.squared_distance(own)
         # The last group may be filled up with components that have been tried already.
         log_joint = jnp.where(jnp.isneginf(strongest)[:, None], -jnp.inf, own.at(distance))
         return (
-            left.at[group].set(-jnp.inf, **_TRUSTED),
+            left,
+            _strongest(left, len(group)),
             slot + 1,
             put(groups, slot, group),
             put(log_joints, slot, log_joint),
@@ -78,19 +152,16 @@ def try_components(
             nearest.at[group].set(jnp.sqrt(least_along_rows(distance)), **_TRUSTED),
         )
 
-    left, groups = (
-        claims(terms, frame, nearest[:, None])[:, 0],
-        jnp.zeros(room.shape[:2], jnp.int32),
-    )
-    first = (left, jnp.int32(0), groups, room, jnp.full_like(x[0], -jnp.inf), nearest)
-    return lax.while_loop(lambda s: s[0].max() > least_along_rows(s[4]), try_group, first)[1:]
+    left = claims(terms, frame, nearest[:, None])[:, 0]
+    groups, peak = jnp.zeros(room.shape[:2], jnp.int32), jnp.full_like(tile.weights, -jnp.inf)
+    first = (left, _strongest(left, room.shape[1]), jnp.int32(0), groups, room, peak, nearest)
+    return lax.while_loop(lambda s: s[1][0][0] > least_along_rows(s[5]), try_group, first)[2:]
 
 
 def add_tile(
     terms: Terms,
     frame: Frame,
-    x: Float[Array, "d c"],
-    weights: Float[Array, " c"],
+    tile: Tile | NarrowTile,
     nearest: Float[Array, " k"],
     sums: Sums,
     scratch: Scratch,
@@ -100,35 +171,39 @@ def add_tile(
 
     `local` is the tile's centre, and each component's `quadratic.cancellation` about that.
     """
-    n_used, groups, log_joint, peak, nearest = try_components(terms, frame, x, nearest, scratch[0])
+    n_used, groups, log_joint, peak, nearest = try_components(
+        terms, frame, tile, nearest, scratch[0]
+    )
+    weights = tile.weights
 
     def exponentiate(slot: Array, state: tuple) -> tuple:
         joint, evidence, counts = state
-        own = jnp.exp(pick(log_joint, slot) - peak[None])
-        at_most = linalg.matvec(own, weights)
+        own = tile.relative(pick(log_joint, slot), peak)
+        at_most = tile.weighted_sum(own)
         return put(joint, slot, own), evidence + total(own), put(counts, slot, at_most)
 
     first = (scratch.joint, jnp.zeros_like(weights), jnp.zeros(groups.shape, weights.dtype))
     joint, evidence, counts = lax.fori_loop(0, n_used, exponentiate, first)
-    counts, components, weight = counts.ravel(), groups.ravel(), weights.sum()
+    counts, components = counts.ravel(), groups.ravel()
+    weight = tile.weighted_sum(jnp.ones_like(weights)[None])[0]
     wanted, scaling = counts > weight * pick(frame.negligible, components), weights / evidence
 
     def add(moments: Moments, which: Bool[Array, " n"], size: int, measure: Callable) -> Moments:
-        def add_group(state: tuple[Array, Moments]) -> tuple[Array, Moments]:
-            chosen, places = lax.top_k(state[0], size)
+        def add_group(state: tuple) -> tuple:
+            left, (chosen, places), moments = state
             own = pick(joint.reshape(-1, len(weights)), places) * scaling[None]
-            group = pick(components, places)
+            group, left = pick(components, places), left.at[places].set(0, **_TRUSTED)
             new = measure(pick(frame, group), jnp.where(chosen[:, None] > 0, own, 0))
             into = lambda whole, part: whole.at[group].add(part, **_TRUSTED)
-            return state[0].at[places].set(0, **_TRUSTED), jax.tree.map(into, state[1], new)
+            return left, _strongest(left, size), jax.tree.map(into, moments, new)
 
-        first = (which.astype(jnp.float32), moments)
-        return lax.while_loop(lambda state: state[0].max() > 0, add_group, first)[1]
+        first = (left := which.astype(jnp.float32), _strongest(left, size), moments)
+        return lax.while_loop(lambda state: state[1][0][0] > 0, add_group, first)[2]
 
     moments, size = sums.moments, groups.shape[1]
-    if local is not None:
+    if local is not None and isinstance(tile, Tile):
         # One product serves every component whose rounding here is small beside its whole count.
-        centre, cancellation = local[0], pick(local[1], components)
+        x, centre, cancellation = tile.x, local[0], pick(local[1], components)
         near = counts * cancellation <= jnp.maximum(counts, weight * pick(frame.shares, components))
         phi = features.of(x - centre[:, None], frame.dense)
 
@@ -138,8 +213,8 @@ def add_tile(
 
         moments = add(moments, wanted & near, min(2 * size, len(counts)), about_centre)
         wanted, size = wanted & ~near, 1 + (size > 4)
-    moments = add(moments, wanted, size, lambda own, shares: own.moments(x[None], shares))
-    log_likelihood = sums.log_likelihood + ((peak + jnp.log(evidence)) * weights).sum()
+    moments = add(moments, wanted, size, tile.moments)
+    log_likelihood = sums.log_likelihood + tile.weighted_sum((peak + jnp.log(evidence))[None])[0]
     return (
         Sums(moments, log_likelihood),
         Scratch(log_joint, joint),

@@ -41,8 +41,17 @@ class Tiles(NamedTuple):
     nearest: Float[Array, "t k"]  # At most the least Δ from each component to the tile's rows.
 
 
+def goes_singly(rows: Rows) -> bool:
+    """Whether sorted tiles are to meet one component at a time, in a loop that is one kernel.
+
+    Inside a program they cannot: `vmap` would turn that loop's updates into a library's scatters.
+    """
+    unrolled = rows.x.shape[1] <= machine.MOST_UNROLLED_COLUMNS and rows.chunk_size is None
+    return unrolled and control.is_plain() and machine.sums_in_registers(True)
+
+
 def tile_size(rows: Rows, k: int) -> int:
-    return rows.chunk_size or machine.tile_rows(rows.x.shape[1], k)
+    return rows.chunk_size or machine.tile_rows(rows.x.shape[1], k, goes_singly(rows))
 
 
 def arrange(terms: Terms, data: blocks.Data, dense: bool) -> list[Tiles]:
