@@ -193,7 +193,7 @@ def fits_lanes(k: int, n_features: int, sums_each: int, dense: bool, plain: bool
     """Whether the lane kernel beats products. Inside a program, only those have all the cores."""
     most_sums = 2400 if sums_each <= 100 else 0
     if dense and n_features <= MOST_UNROLLED_COLUMNS and sums_in_registers(plain):
-        most_sums = max(most_sums, 5000 if plain else 1400)
+        most_sums = max(most_sums, 5000 if plain else 1000)
     return k <= 32 and k * sums_each <= most_sums
 
 

@@ -78,12 +78,14 @@ def merged_and_padded(rows: Rows) -> Rows | None:
     """
     if rows.weights is not None or not _may_merge(rows):
         return None
-    n, ones = len(rows), rows.counted.astype(np.int32)
 
     def merge() -> tuple[Array, Array, Array]:
-        counts = jnp.zeros_like(ones).at[_leaders(rows.x)].add(ones)
-        kept = jnp.flatnonzero(counts, size=n)
-        return rows.x[kept], counts[kept], jnp.count_nonzero(counts).astype(np.int32)
+        counts = (
+            jnp.zeros(len(rows), np.int32).at[_leaders(rows.x)].add(rows.counted.astype(np.int32))
+        )
+        kept, length = jnp.flatnonzero(counts, size=len(rows)), jnp.count_nonzero(counts)
+        return rows.x[kept], counts[kept].astype(rows.x.dtype), length.astype(np.int32)
 
-    x, counts, length = control.when(_are_common(rows.x), merge, (rows.x, ones, rows.n_in_use))
-    return replace(rows, x=x, weights=counts.astype(x.dtype), length=length)
+    unmerged = lambda: (rows.x, rows.counted, rows.n_in_use)
+    x, weights, length = control.cond(control.for_any(_are_common(rows.x)), merge, unmerged)
+    return replace(rows, x=x, weights=weights, length=length)

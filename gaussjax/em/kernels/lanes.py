@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from gaussjax.core import control, machine
 from gaussjax.core.arrays import Array
@@ -32,7 +32,7 @@ from gaussjax.em.kernels.interface import Expectation, Frame, Sums, expectation
 Lanes = tuple[Float[Array, "f k"] | list[Float[Array, "k l"]], Float[Array, " l"]]
 
 # The lanes are emptied after this many rows, or their rounding would grow without limit.
-_ROWS_IN_RUN = 1 << 17
+_ROWS_IN_LANES = 1 << 17
 
 
 def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
@@ -61,8 +61,10 @@ def expect(
 @control.piece(3, fetch=False, hot=True)
 def sums(terms: Terms, frame: Frame, rows: Rows, plain: bool) -> Sums:
     """`plain` is whether this is for a block of a plain call."""
-    in_registers = machine.sums_in_registers(plain)
-    run = partial(_of_run, machine.strip_rows(plain), in_registers)
+    in_registers, size = machine.sums_in_registers(plain), machine.strip_rows(plain)
+    # Rounding is least with as many runs as there are strips in each. But lanes are slow to empty.
+    count = math.isqrt(len(rows) // size) if in_registers else _ROWS_IN_LANES // size
+    run = partial(_of_run, size, count, in_registers)
     run = partial(as_one_kernel, run) if machine.compiles_loops_whole(plain) else run
     at_means = control.for_any((frame.origins != terms.means).any()) == 0
 
@@ -73,13 +75,14 @@ def sums(terms: Terms, frame: Frame, rows: Rows, plain: bool) -> Sums:
 
     (k, d), zeros = terms.means.shape, partial(jnp.zeros, dtype=rows.x.dtype)
     nothing = zeros((features.count(d, frame.dense), k)), zeros(())
-    found, log_likelihood = for_chunks(add_run, nothing, rows, _ROWS_IN_RUN)
+    found, log_likelihood = for_chunks(add_run, nothing, rows, size * count)
     return Sums(features.as_moments(found, d, frame.dense), log_likelihood)
 
 
-def _of_run(size: int, in_registers: bool, number: Int[Array, ""], *given: Any) -> Lanes:
+def _of_run(size: int, count: int, in_registers: bool, number: Array, *given: Any) -> Lanes:
+    """The sums of `count` strips. `given` ends with the rows."""
     of_strip = jax.jit(partial(_of_strip, size, in_registers, *given))  # Traced once, for two uses.
-    first = number * (count := math.ceil(_ROWS_IN_RUN / size))
+    first = number * count
     end = jnp.minimum(first + count, n_chunks(given[-1], size))
     empty = optax.tree.zeros_like(jax.eval_shape(of_strip, first))
     return lax.fori_loop(first, end, lambda i, lanes: optax.tree.add(lanes, of_strip(i)), empty)

@@ -157,11 +157,9 @@ def _sums_of_tiles(
     if singly:
         zeros: Any = jnp.zeros((len(terms.means), features.count(d, frame.dense)), tiles.x.dtype)
         nothing = Sums(zeros, zeros[0, 0])
-        (phi, log_likelihood, *_), nearest, tried = as_one_kernel(
-            partial(_visit, True), *given, nothing, None
-        )
-        moments = features.as_moments(jnp.transpose(phi), d, frame.dense)
-        sums = optax.tree.add(owned, Sums(moments, log_likelihood))
+        found, nearest, tried = as_one_kernel(partial(_visit, True), *given, nothing, None)
+        moments = features.as_moments(found.moments.T, d, frame.dense)
+        sums = optax.tree.add(owned, found._replace(moments=moments))
     else:
         local = None
         if not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
@@ -180,7 +178,7 @@ def _visit(
     nearest: Float[Array, "t k"],
     sums: Sums,
     local: Any,
-) -> tuple[Sums, Float[Array, "t k"], Int[Array, ""]]:
+) -> tuple[Any, Float[Array, "t k"], Int[Array, ""]]:
     """Adds the first `count` of these tiles. Also returns the new bounds, and the count tried."""
 
     def visit(i: Array, state: tuple) -> tuple:
