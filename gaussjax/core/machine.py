@@ -138,6 +138,9 @@ MOST_MIXED_PARAMETERS = 1 << 18
 # XLA is slow to reduce a short first axis, so one this short is combined a slice at a time.
 SHORT_AXIS = 16
 
+# Narrow rows are laid side by side to about this many values for a reduction, in NumPy and in XLA.
+SIDE_BY_SIDE = 2048, 256
+
 # Up to this many columns, Δ² is summed term by term in one fused loop, and not by a product. The
 # same holds for the whitened rows themselves up to the second figure.
 NARROW_ROW, TINY_ROW = 16, 4

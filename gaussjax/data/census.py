@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from gaussjax.core import linalg
+from gaussjax.core import linalg, machine
 from gaussjax.core.arrays import Array, namespace
 from gaussjax.core.pytree import pytree
 from gaussjax.core.status import Status
@@ -119,7 +119,7 @@ def _extremes(x: Float[Array, "n d"], cells: Array | None) -> tuple[Array, Array
 def _by_column(extreme: Callable, x: Float[Array, "n d"]) -> Float[Array, " d"]:
     """Narrow rows are laid side by side first, or most of the vector lanes would be idle."""
     (n, d), xp = x.shape, namespace(x)
-    side = max(min((2048 if xp is np else 256) // d, n), 1)
+    side = max(min(machine.SIDE_BY_SIDE[xp is not np] // d, n), 1)
     even = n - n % side
 
     def side_by_side() -> Array:

@@ -43,16 +43,22 @@ def test_lanes_stop_at_the_same_step_and_read_no_row_beyond(
 
 @pytest.mark.parametrize("accelerate", [False, True])
 @pytest.mark.parametrize(
-    ("shift", "options"),
-    [(0, {"chunk_size": 500}), (300, {"chunk_size": 500}), (0, {"noise": 0.01})],
-    ids=["quadratic", "pruned", "centred"],
+    ("kernel", "shift", "options"),
+    [
+        ("quadratic", 0, {"chunk_size": 500}),
+        ("pruned", 300, {"chunk_size": 500}),
+        ("centred", 0, {"noise": 0.01}),
+    ],
 )
-def test_the_other_kernels_stop_at_the_same_step_too(shift, options, accelerate, monkeypatch, x64):
+def test_the_other_kernels_stop_at_the_same_step_too(
+    kernel, shift, options, accelerate, monkeypatch, ran, x64
+):
     x = np.vstack([X, X[:3000] + shift])
     first = from_labels(x, np.r_[X[:, 0] > 1, [2] * 3000], "full")
     run = lambda: gj.run_em(first, x, 14, 1e-2, accelerate=accelerate, **options)
     monkeypatch.setattr(machine, "STEPS_PER_CALL", 4)
     ours = run()
+    assert set(ran) == {kernel}
     monkeypatch.setattr(brisk, "until_done", update.until_done)
     close(ours, run())
 

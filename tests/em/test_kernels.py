@@ -1,5 +1,6 @@
 import tracemalloc
 import warnings
+from dataclasses import replace
 
 import chex
 import jax
@@ -17,7 +18,6 @@ from gaussjax.covariance import structures, whitening
 from gaussjax.covariance.storage import Cholesky
 from gaussjax.data import blocks, repeats
 from gaussjax.data.rows import Rows
-from gaussjax.em import brisk
 from gaussjax.em.kernels import centred, features, fused, lanes, paired, pruned, quadratic
 from gaussjax.em.kernels.interface import Frame
 from tests.helpers import (
@@ -49,21 +49,6 @@ def assert_scipys(statistics, total, m, x):
     scatter = np.stack([(x - mean).T * w @ (x - mean) for mean, w in zip(means, r.T, strict=True)])
     close((statistics.count, statistics.mean, total), (r.sum(0), means, log_likelihood(m, x)))
     close(statistics.scatter, scatter if statistics.dense else scatter.diagonal(0, 1, 2))
-
-
-@pytest.fixture
-def ran(monkeypatch, cpu):
-    """The names of the kernels that are called, in order."""
-    names = []
-
-    def watch(module, function, name):
-        real = getattr(module, function)
-        monkeypatch.setattr(module, function, lambda *a: names.append(name) or real(*a))
-
-    for kernel in (centred, fused, lanes, paired, pruned, quadratic):
-        watch(kernel, "expect", kernel.__name__.split(".")[-1])
-    watch(brisk, "_conclude", "lanes, briskly")
-    return names
 
 
 def start(covariance="full"):
@@ -151,6 +136,7 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, no_lan
         (lanes, 1, 1, "full", 1),
         (lanes, 5, 19, "full", 30),
         (lanes, 20, 3, "diag", 1),
+        (lanes, 16, 3, "full", 1),
         (paired, 6, 9, "full", 1),
         (paired, 20, 19, "diag", 2),
         (quadratic, 1, 3, "diag", 1),
@@ -160,6 +146,8 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, no_lan
         (pruned, 2, 9, "full", 30),
         (pruned, 18, 5, "full", 1),
         (pruned, 20, 19, "diag", 2),
+        (pruned, 26, 5, "full", 1),  # Too wide to meet the components singly.
+        (pruned, 26, 19, "diag", 2),
     ],
 )
 def test_each_kernel_gives_scipys_statistics(kernel, d, k, covariance, spread, x64):
@@ -235,15 +223,83 @@ def test_a_run_takes_the_kernel_that_suits_its_rows(k, spread, options, kernel, 
     close(fit.log_likelihood, log_likelihood(fit.mixture, x))
 
 
-@pytest.mark.parametrize("whole", [True, False])
-def test_lanes_keep_their_digits_over_many_equal_terms(whole, monkeypatch, cpu):
+@pytest.fixture(params=["in registers", "whole", "launched"])
+def each_loop(request, monkeypatch, cpu):
+    """Each way to compile a CPU's elementwise loops, whichever this release of JAX would take."""
+    monkeypatch.setattr(machine, "compiles_loops_whole", lambda _: request.param != "launched")
+    monkeypatch.setattr(machine, "sums_in_registers", lambda _: request.param == "in registers")
+    return ["in registers", "whole", "launched"].index(request.param)  # For a shape of its own.
+
+
+def test_lanes_keep_their_digits_over_many_equal_terms(each_loop):
     """Equal terms all round the same way, so one long sum of them would drift."""
-    monkeypatch.setattr(machine, "compiles_loops_whole", lambda plain: whole)
-    n, m = 4_000_000 + whole, gj.Mixture.from_covariances([0.3, 0.7], [[0], [1]], [[[1]], [[2]]])
+    n = 4_000_000 + each_loop
+    m = gj.Mixture.from_covariances([0.3, 0.7], [[0], [1]], [[[1]], [[2]]])
     x, terms = np.full((n, 1), 0.4, np.float32), m.terms()
     found = lanes.expect(terms, Frame.of(terms, m.structure), Rows(x), None)[0]
     close(found.statistics.count / n, softmax(log_joint(m, x[:1])[0]), 2e-5)
     close(found.log_likelihood / n, log_likelihood(m, x[:1]), 2e-5)
+
+
+@pytest.mark.parametrize("kernel", [lanes, pruned])
+def test_whitened_sums_equal_the_centred_kernels_about_any_origin(kernel, each_loop, x64):
+    m, x = scattered(6 + each_loop, 5, "full", 2, 9001)
+    data, terms = blocks.cut(Rows(x, np.arange(len(x)) % 3 * 0.5), work=1e4), m.terms()
+    frame = Frame.of(terms, m.structure, whitened=True)
+    memory = pruned.init(terms, frame, data) if kernel is pruned else None
+    for _ in range(2):
+        expected = centred.expect(terms, frame, data, None)[0]
+        found, memory = kernel.expect(terms, frame, data, memory)
+        close(found[:2], expected[:2])
+        frame = frame.around(expected.statistics)
+
+
+@given(st.integers(1, 13), st.booleans())
+def test_the_blocks_of_sums_cover_every_feature_in_order(d, dense):
+    x, weights = np.split(np.random.default_rng(d).random((d + 2, 7), np.float32), [d])
+    y = np.vstack([np.ones(7), x])
+    phi = (y[:, None] * y)[np.triu_indices(d + 1)] if dense else np.vstack([y, x**2])
+    found = jax.jit(features.summed, static_argnums=0)(dense, weights, list(x[:, None]))
+    close(found, phi @ weights.T, 1e-6)
+
+
+@pytest.mark.skipif(not machine.sums_in_registers(True), reason="Tiles never go singly.")
+class TestARunThatCouldPruneSingly:
+    @pytest.fixture(autouse=True)
+    def at_any_size(self, monkeypatch):
+        monkeypatch.setattr(machine, "SUMS_WORTH_SORTING", (0, 0))
+
+    @pytest.mark.parametrize(
+        ("k", "spread", "kernel"),
+        [(9, 1, "lanes, briskly"), (9, 300, "pruned"), (33, 1, "quadratic"), (33, 7, "pruned")],
+    )
+    def test_does_so_unless_most_components_matter_to_a_row(self, k, spread, kernel, ran, x64):
+        m, x = scattered(4, k, "full", spread)
+        assert quadratic.is_promising(m.terms()) == (spread < 300)
+        fit = gj.run_em(m, x, 3)
+        assert ran == [kernel] * 4
+        close(fit.log_likelihood, log_likelihood(fit.mixture, x))
+
+    def test_leaves_the_lanes_once_its_clusters_draw_apart(self, monkeypatch, ran, x64):
+        monkeypatch.setattr(machine, "STEPS_PER_CALL", 2)
+        m, x = scattered(2, 9, "full", 300)
+        stepped = broad = gj.Mixture.from_covariances(m.weights, m.means, 3e4 * m.covariances)
+        fit = gj.run_em(broad, x, 12, 0.0)
+        assert (ran[0], ran[-1]) == ("lanes, briskly", "pruned")
+        for _ in range(fit.n_iter):
+            stepped = gj.em_step(stepped, x)[0]
+        close(fit.mixture, stepped)
+
+
+@pytest.mark.parametrize("nan", [np.nan, -np.nan])
+@pytest.mark.parametrize("chunk_size", [None, 64])
+def test_pruning_never_passes_over_a_broken_component(nan, chunk_size, x64):
+    m, x = scattered(2, 9, "full", 30)
+    data, terms = blocks.cut(Rows(x, chunk_size=chunk_size), work=1e4), to_host(m.terms())
+    frame = Frame.of(terms, m.structure)
+    terms = replace(terms, log_det=np.where(np.arange(9) == 4, nan, terms.log_det))
+    found, _ = pruned.expect(terms, frame, data, pruned.init(terms, frame, data))
+    assert np.isnan(found.log_likelihood)
 
 
 def test_an_accelerator_is_sent_its_rows_once_and_takes_the_fused_kernel(monkeypatch, ran):

@@ -153,6 +153,7 @@ def try_components(
         )
 
     left = claims(terms, frame, nearest[:, None])[:, 0]
+    left = jnp.where(jnp.isnan(left), jnp.inf, left)  # Tried first, a broken component will show.
     groups, peak = jnp.zeros(room.shape[:2], jnp.int32), jnp.full_like(tile.weights, -jnp.inf)
     first = (left, _strongest(left, room.shape[1]), jnp.int32(0), groups, room, peak, nearest)
     return lax.while_loop(lambda s: s[1][0][0] > least_along_rows(s[5]), try_group, first)[2:]
