@@ -99,6 +99,10 @@ ROWS_IN_LANE = 8
 # with the square of those, and somewhat beyond this many it is no longer vectorised.
 MOST_UNROLLED_COLUMNS = 25
 
+# Wider rows are whitened this many columns at a time, which stay in the nearest cache, and their
+# scatter is summed in blocks with this side. Beyond the last figure a tile leaves the second cache.
+PANEL_COLUMNS, PANEL_BLOCK, MOST_PANEL_COLUMNS = 11, 4, 256
+
 # A run gives up lanes for sorted tiles if each row adds to this many sums, and a step to this many.
 # With fewer, what pruning saves repays neither the sort nor two more seconds of compiling.
 SUMS_WORTH_SORTING = 1400, 1e8

@@ -13,11 +13,15 @@ import jax
 import jax.core
 import numpy as np
 import optax
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from gaussjax.core.arrays import Array, namespace
 
 T = TypeVar("T")
+
+# Each check of an index would be a kernel of its own, in the innermost loop.
+TRUSTED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -81,6 +85,19 @@ def cast(tree: T, dtype: Any) -> T:
 def take(tree: T, index: Any) -> T:
     """Indexes every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def pick(tree: T, index: Array) -> T:
+    """`take`, for indices that are known to be in range."""
+    if index.size > 1:
+        return jax.tree.map(lambda a: a.at[index].get(**TRUSTED), tree)
+    first, keeps_axis = index.reshape(()), index.ndim > 0
+    one = lambda a: lax.dynamic_index_in_dim(a, first, 0, keeps_axis, allow_negative_indices=False)
+    return jax.tree.map(one, tree)
+
+
+def put(array: Array, index: Array, value: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
 def ravel(tree: Any) -> Array:

@@ -82,7 +82,9 @@ def is_promising(
     terms: Terms, frame: Frame, data: blocks.Data, memory: Any
 ) -> Bool[Array, ""] | bool:
     """Whether to try the quadratic kernel on this model. It is `False` if the shapes say so."""
-    has_rival = isinstance(memory, pruned.Memory) and frame.dense and pruned.goes_singly(data)
+    has_rival = (
+        isinstance(memory, pruned.Memory) and frame.dense and pruned.goes_singly(frame, data)
+    )
     return _may_overlap(terms, frame, data) and _is_promising(has_rival, terms, frame)
 
 

@@ -17,17 +17,17 @@ from jaxtyping import Bool, Float, Int
 from gaussjax.core import control, linalg, machine
 from gaussjax.core.arrays import Array
 from gaussjax.core.fusion import as_one_kernel
-from gaussjax.core.pytree import choose
+from gaussjax.core.pytree import choose, pick, put
 from gaussjax.core.threads import queue_in_order
 from gaussjax.covariance.storage import Factors, Independent
 from gaussjax.covariance.whitening import Scaling
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, chunk_at, for_chunks
-from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.em.kernels import features, quadratic, tiling
+from gaussjax.em.kernels.arithmetic import ByProducts
 from gaussjax.em.kernels.interface import Expectation, Frame, Sums, crowding, sparse_expectation
-from gaussjax.em.kernels.tile import NarrowTile, Scratch, Tile, add_tile, claims, pick, put
+from gaussjax.em.kernels.tile import Scratch, add_tile, claims
 from gaussjax.em.kernels.tiling import Tiles
 
 # A sort costs about as much as one pass with every component. It is repeated after this many
@@ -63,7 +63,7 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
 def beats_lanes(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
     """Whether a plain run that the lane kernel could serve would do better to sort its rows."""
     rows, (k, d) = blocks.like(data), terms.means.shape
-    if not (suits(terms, frame, rows) and goes_singly(data)):
+    if not (suits(terms, frame, rows) and goes_singly(frame, data)):
         return False
     sums, (for_each_row, in_all) = k * features.count(d, frame.dense), machine.SUMS_WORTH_SORTING
     is_long = sums > for_each_row and sums * len(blocks.source(data)) > in_all
@@ -74,8 +74,8 @@ def is_crowded(terms: Terms, frame: Frame) -> Bool[Array, ""]:
     return crowding(terms, frame) > machine.CROWDED_TILES
 
 
-def goes_singly(data: blocks.Data) -> bool:
-    return _can_sort(data) and tiling.goes_singly(blocks.like(data))
+def goes_singly(frame: Frame, data: blocks.Data) -> bool:
+    return _can_sort(data) and tiling.way_for(blocks.like(data), frame.dense) is not ByProducts
 
 
 def _can_sort(data: blocks.Data) -> bool:
@@ -87,7 +87,7 @@ def init(terms: Terms, frame: Frame, data: blocks.Data) -> Memory | None:
     if not _can_sort(data):
         return None
     rows, (k, d) = blocks.source(data), terms.means.shape
-    for_each_row = d + 1 + (k + d * d * frame.dense) / tiling.tile_size(rows, k)
+    for_each_row = d + 1 + (k + d * d * frame.dense) / tiling.tile_size(rows, k, frame.dense)
     if len(rows) * for_each_row * rows.x.dtype.itemsize > machine.SORTED_COPY_BYTES:
         return None
     if control.is_plain():
@@ -107,7 +107,8 @@ def expect(
     change = _Change.since(memory.terms, terms, frame, work < np.inf)
     sort = lambda: (tiling.arrange(terms, data, frame.dense), np.zeros((), terms.means.dtype))
     tiles, work = control.when(work > _WORK_BETWEEN_SORTS, sort, (memory.tiles, work))
-    visit = partial(_sums_of_tiles, goes_singly(data), terms, frame, change)
+    way = tiling.way_for(blocks.like(data), frame.dense)
+    visit = partial(_sums_of_tiles, way, terms, frame, change)
     each = queue_in_order if control.is_plain() else map
     found, nearest = zip(*each(visit, tiles), strict=True)
     tiles = [block._replace(nearest=new) for block, new in zip(tiles, nearest, strict=True)]
@@ -133,15 +134,13 @@ class _Change(NamedTuple):
         return _Change(drift, precisions, thick & first_attempt, steady)
 
 
-def _no_sums(terms: Terms, frame: Frame) -> Sums:
-    zeros = jnp.zeros_like(terms.means)
-    moments = Moments(zeros[:, 0], zeros, linalg.embed(zeros) if frame.dense else zeros)
-    return Sums(moments, zeros[0, 0])
+def _no_sums(way: type[ByProducts], frame: Frame) -> Sums:
+    return Sums(way.no_sums(frame), jnp.zeros((), frame.origins.dtype))
 
 
 @control.piece(0, fetch=False, hot=True)
 def _sums_of_tiles(
-    singly: bool, terms: Terms, frame: Frame, change: _Change, tiles: Tiles
+    way: type[ByProducts], terms: Terms, frame: Frame, change: _Change, tiles: Tiles
 ) -> tuple[tuple[Sums, Float[Array, ""]], Float[Array, "t k"]]:
     """The sums with the pairs that were tried, and the new bounds."""
     (_, d, size), to_centres = tiles.x.shape, terms.squared_distance(tiles.centres.T)
@@ -151,45 +150,40 @@ def _sums_of_tiles(
     contested = ~owns.any(0) & (tiles.moments.count > 0)
     numbers = jnp.flatnonzero(contested, size=len(contested))
     owned = control.when(
-        owns.any(), lambda: _owned(terms, frame, tiles, owns), _no_sums(terms, frame)
+        owns.any(), lambda: _owned(terms, frame, tiles, owns), _no_sums(ByProducts, frame)
     )
-    given = terms, frame, (tiles.x, tiles.weights), numbers, contested.sum(), nearest.T
-    if singly:
-        zeros: Any = jnp.zeros((len(terms.means), features.count(d, frame.dense)), tiles.x.dtype)
-        nothing = Sums(zeros, zeros[0, 0])
-        found, nearest, tried = as_one_kernel(partial(_visit, True), *given, nothing, None)
-        moments = features.as_moments(found.moments.T, d, frame.dense)
-        sums = optax.tree.add(owned, found._replace(moments=moments))
-    else:
-        local = None
-        if not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
-            local = tiles.centres, _cancellation(terms, change, tiles, to_centres).T
-        sums, nearest, tried = _visit(False, *given, owned, local)
+    local, visit = None, partial(_visit, way)
+    if way is not ByProducts:
+        visit = partial(as_one_kernel, visit)
+    elif not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
+        local = tiles.centres, _cancellation(terms, change, tiles, to_centres).T
+    rows = tiles.x, tiles.weights
+    found, nearest, tried = visit(terms, frame, rows, numbers, contested.sum(), nearest.T, local)
+    sums = optax.tree.add(owned, found._replace(moments=way.as_moments(found.moments, frame)))
     return (sums, tried.astype(nearest.dtype) * size), nearest
 
 
 def _visit(
-    singly: bool,
+    way: type[ByProducts],
     terms: Terms,
     frame: Frame,
     rows: tuple[Float[Array, "t d c"], Float[Array, "t c"]],
     numbers: Int[Array, " t"],
     count: Int[Array, ""],
     nearest: Float[Array, "t k"],
-    sums: Sums,
     local: Any,
-) -> tuple[Any, Float[Array, "t k"], Int[Array, ""]]:
-    """Adds the first `count` of these tiles. Also returns the new bounds, and the count tried."""
+) -> tuple[Sums, Float[Array, "t k"], Int[Array, ""]]:
+    """The sums over the first `count` of these tiles, the new bounds, and the components tried."""
 
     def visit(i: Array, state: tuple) -> tuple:
         sums, scratch, nearest, tried = state
         number = pick(numbers, i)
-        tile = (NarrowTile if singly else Tile).of(*rows, number)
+        tile = way.at(*rows, number)
         own, near = pick((nearest, local), number)
         sums, scratch, own, count = add_tile(terms, frame, tile, own, sums, scratch, near)
         return sums, scratch, put(nearest, number, own), tried + count
 
-    first = (sums, Scratch.of(terms, frame, rows[1].shape[1], singly), nearest, jnp.int32(0))
+    first = (_no_sums(way, frame), Scratch.of(way, frame, rows[1].shape[1]), nearest, jnp.int32(0))
     sums, _, nearest, tried = lax.fori_loop(0, count, visit, first)
     return sums, nearest, tried
 
@@ -222,14 +216,13 @@ def _owned(terms: Terms, frame: Frame, tiles: Tiles, owns: Bool[Array, "k t"]) -
 def _sums_as_they_lie(terms: Terms, frame: Frame, rows: Rows) -> Sums:
     """With no sort there are no bounds. The sums still leave out whoever takes no share."""
     size, unknown = (
-        min(tiling.tile_size(rows, len(terms.means)), len(rows)),
+        min(tiling.tile_size(rows, len(terms.means), frame.dense), len(rows)),
         jnp.zeros_like(terms.offsets),
     )
 
     def visit(number: Array, state: tuple[Sums, Scratch]) -> tuple[Sums, Scratch]:
         chunk, _ = chunk_at(rows, number, size)
-        return add_tile(terms, frame, Tile(chunk.x.T, chunk.counted), unknown, *state)[:2]
+        return add_tile(terms, frame, ByProducts(chunk.x.T, chunk.counted), unknown, *state)[:2]
 
-    return for_chunks(visit, (_no_sums(terms, frame), Scratch.of(terms, frame, size)), rows, size)[
-        0
-    ]
+    first = _no_sums(ByProducts, frame), Scratch.of(ByProducts, frame, size)
+    return for_chunks(visit, first, rows, size)[0]

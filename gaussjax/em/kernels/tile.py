@@ -1,11 +1,7 @@
-"""The sums over one tile, from only those components that matter to it.
-
-Wide rows meet a group of components at a time, in a library's products. Narrow ones may meet them
-`singly`, in elementwise loops alone, so that `fusion.as_one_kernel` can hold the whole pass.
-"""
+"""The sums over one tile, from only those components that matter to it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +9,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from gaussjax.core import linalg, machine
+from gaussjax.core import linalg
 from gaussjax.core.arrays import Array
-from gaussjax.core.fusion import stored, sums_in_registers
-from gaussjax.core.numerics import (
-    exp_relative,
-    exp_relative_quickly,
-    largest,
-    least_along_rows,
-    total,
-)
-from gaussjax.covariance import whitening
+from gaussjax.core.numerics import largest, least_along_rows, total
+from gaussjax.core.pytree import TRUSTED, pick, put
 from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.em.kernels import features
+from gaussjax.em.kernels.arithmetic import ByProducts
 from gaussjax.em.kernels.interface import Frame, Sums
-
-T = TypeVar("T")
-
-# Each check of an index would be a kernel of its own, in the innermost loop.
-_TRUSTED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class Scratch(NamedTuple):
@@ -42,75 +27,10 @@ class Scratch(NamedTuple):
     joint: Float[Array, "slots g c"]
 
     @staticmethod
-    def of(terms: Terms, frame: Frame, n_rows: int, singly: bool = False) -> "Scratch":
-        k, d = terms.means.shape
-        size = 1 if singly else min(machine.group_size(d, k, frame.dense), k)
-        return Scratch(*[jnp.zeros((-(-k // size), size, n_rows), terms.means.dtype)] * 2)
-
-
-class Tile(NamedTuple):
-    """Its rows, and the arithmetic on them, by products."""
-
-    x: Float[Array, "d c"]
-    weights: Float[Array, " c"]
-
-    @staticmethod
-    def of(x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> "Tile":
-        return Tile(*pick((x, weights), number))
-
-    def squared_distance(self, terms: Terms) -> Float[Array, "g c"]:
-        return terms.squared_distance(self.x)
-
-    def relative(self, log_joint: Float[Array, "g c"], peak: Float[Array, " c"]) -> Array:
-        return exp_relative(log_joint, peak)
-
-    def weighted_sum(self, values: Float[Array, "g c"]) -> Float[Array, " g"]:
-        return linalg.matvec(values, self.weights)
-
-    def moments(self, frame: Frame, shares: Float[Array, "g c"]) -> Any:
-        return frame.moments(self.x[None], shares)
-
-
-class NarrowTile(NamedTuple):
-    """The same by elementwise loops, for one component at a time. Its moments are sums of φ."""
-
-    columns: list[Float[Array, "1 c"]]
-    weights: Float[Array, " c"]
-    always: Bool[Array, ""]  # As for `stored`.
-
-    @staticmethod
-    def of(x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> "NarrowTile":
-        read = lambda: (jnp.split(pick(x, number), x.shape[1]), pick(weights, number))
-        return NarrowTile(*stored(number >= 0, read), number >= 0)
-
-    def squared_distance(self, terms: Terms) -> Float[Array, "1 c"]:
-        given = terms.whiten, self.columns, terms.means
-        return stored(self.always, lambda: whitening.elementwise_distance(*given))
-
-    def relative(self, log_joint: Float[Array, "1 c"], peak: Float[Array, " c"]) -> Array:
-        return exp_relative_quickly(self.always, log_joint, peak)
-
-    def weighted_sum(self, values: Float[Array, "1 c"]) -> Float[Array, " 1"]:
-        """In two halves, since a sum with one result may be handed to a library."""
-        return jnp.add(*sums_in_registers(jnp.split(values * self.weights[None], 2, 1)))
-
-    def moments(self, frame: Frame, shares: Float[Array, "1 c"]) -> Float[Array, "1 f"]:
-        residuals = frame.each_residual(self.always, self.columns)
-        found = features.summed(frame.dense, stored(self.always, lambda: shares), residuals)
-        return stored(self.always, lambda: found).T
-
-
-def pick(tree: T, index: Array) -> T:
-    """`take`, for indices that are known to be in range."""
-    if index.size > 1:
-        return jax.tree.map(lambda a: a.at[index].get(**_TRUSTED), tree)
-    first, keeps_axis = index.reshape(()), index.ndim > 0
-    one = lambda a: lax.dynamic_index_in_dim(a, first, 0, keeps_axis, allow_negative_indices=False)
-    return jax.tree.map(one, tree)
-
-
-def put(array: Array, index: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+    def of(way: type[ByProducts], frame: Frame, n_rows: int) -> "Scratch":
+        k, d = frame.origins.shape
+        size = way.group_size(k, d, frame.dense)
+        return Scratch(*[jnp.zeros((-(-k // size), size, n_rows), frame.origins.dtype)] * 2)
 
 
 def _strongest(values: Float[Array, " n"], count: int) -> tuple[Array, Int[Array, " count"]]:
@@ -128,7 +48,7 @@ def claims(terms: Terms, frame: Frame, nearest: Float[Array, "k t"]) -> Float[Ar
 
 
 def try_components(
-    terms: Terms, frame: Frame, tile: Any, nearest: Float[Array, " k"], room: Array
+    terms: Terms, frame: Frame, tile: ByProducts, nearest: Float[Array, " k"], room: Array
 ) -> tuple[Int[Array, ""], Int[Array, "slots g"], Array, Float[Array, " c"], Float[Array, " k"]]:
     """Branch and bound: tries the strongest claims first, until those left cannot matter.
 
@@ -138,7 +58,7 @@ def try_components(
 
     def try_group(state: tuple) -> tuple:
         left, (strongest, group), slot, groups, log_joints, peak, nearest = state
-        own, left = pick(terms, group), left.at[group].set(-jnp.inf, **_TRUSTED)
+        own, left = pick(terms, group), left.at[group].set(-jnp.inf, **TRUSTED)
         distance = tile.squared_distance(own)
         # The last group may be filled up with components that have been tried already.
         log_joint = jnp.where(jnp.isneginf(strongest)[:, None], -jnp.inf, own.at(distance))
@@ -149,7 +69,7 @@ def try_components(
             put(groups, slot, group),
             put(log_joints, slot, log_joint),
             jnp.maximum(peak, largest(log_joint)),
-            nearest.at[group].set(jnp.sqrt(least_along_rows(distance)), **_TRUSTED),
+            nearest.at[group].set(jnp.sqrt(least_along_rows(distance)), **TRUSTED),
         )
 
     left = claims(terms, frame, nearest[:, None])[:, 0]
@@ -162,7 +82,7 @@ def try_components(
 def add_tile(
     terms: Terms,
     frame: Frame,
-    tile: Tile | NarrowTile,
+    tile: ByProducts,
     nearest: Float[Array, " k"],
     sums: Sums,
     scratch: Scratch,
@@ -193,16 +113,16 @@ def add_tile(
         def add_group(state: tuple) -> tuple:
             left, (chosen, places), moments = state
             own = pick(joint.reshape(-1, len(weights)), places) * scaling[None]
-            group, left = pick(components, places), left.at[places].set(0, **_TRUSTED)
+            group, left = pick(components, places), left.at[places].set(0, **TRUSTED)
             new = measure(pick(frame, group), jnp.where(chosen[:, None] > 0, own, 0))
-            into = lambda whole, part: whole.at[group].add(part, **_TRUSTED)
+            into = lambda whole, part: whole.at[group].add(part, **TRUSTED)
             return left, _strongest(left, size), jax.tree.map(into, moments, new)
 
         first = (left := which.astype(jnp.float32), _strongest(left, size), moments)
         return lax.while_loop(lambda state: state[1][0][0] > 0, add_group, first)[2]
 
     moments, size = sums.moments, groups.shape[1]
-    if local is not None and isinstance(tile, Tile):
+    if local is not None:
         # One product serves every component whose rounding here is small beside its whole count.
         x, centre, cancellation = tile.x, local[0], pick(local[1], components)
         near = counts * cancellation <= jnp.maximum(counts, weight * pick(frame.shares, components))
@@ -214,7 +134,7 @@ def add_tile(
 
         moments = add(moments, wanted & near, min(2 * size, len(counts)), about_centre)
         wanted, size = wanted & ~near, 1 + (size > 4)
-    moments = add(moments, wanted, size, tile.moments)
+    moments = add(moments, wanted, size, tile.sums)
     log_likelihood = sums.log_likelihood + tile.weighted_sum((peak + jnp.log(evidence))[None])[0]
     return (
         Sums(moments, log_likelihood),

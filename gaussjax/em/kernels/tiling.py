@@ -25,6 +25,7 @@ from gaussjax.data.statistics import Moments
 from gaussjax.distributions import queries
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.distributions.observation import Observation
+from gaussjax.em.kernels.arithmetic import ByColumns, ByPanels, ByProducts
 
 # With more rows than this, their numbers would leave too few of a key's 31 bits for its place.
 _MOST_PACKED = 1 << 22
@@ -41,17 +42,22 @@ class Tiles(NamedTuple):
     nearest: Float[Array, "t k"]  # At most the least Δ from each component to the tile's rows.
 
 
-def goes_singly(rows: Rows) -> bool:
-    """Whether sorted tiles are to meet one component at a time, in a loop that is one kernel.
+def way_for(rows: Rows, dense: bool) -> type[ByProducts]:
+    """The fastest arithmetic for tiles of these rows.
 
-    Inside a program they cannot: `vmap` would turn that loop's updates into a library's scatters.
+    Inside a program no pass can be one kernel, since `vmap` would turn its updates into scatters.
     """
-    unrolled = rows.x.shape[1] <= machine.MOST_UNROLLED_COLUMNS and rows.chunk_size is None
-    return unrolled and control.is_plain() and machine.sums_in_registers(True)
+    d, plain = rows.x.shape[1], control.is_plain() and rows.chunk_size is None
+    if not (plain and machine.sums_in_registers(True)):
+        return ByProducts
+    if d <= machine.MOST_UNROLLED_COLUMNS:
+        return ByColumns
+    return ByPanels if dense and d <= machine.MOST_PANEL_COLUMNS else ByProducts
 
 
-def tile_size(rows: Rows, k: int) -> int:
-    return rows.chunk_size or machine.tile_rows(rows.x.shape[1], k, goes_singly(rows))
+def tile_size(rows: Rows, k: int, dense: bool) -> int:
+    singly = way_for(rows, dense) is not ByProducts
+    return rows.chunk_size or machine.tile_rows(rows.x.shape[1], k, singly)
 
 
 def arrange(terms: Terms, data: blocks.Data, dense: bool) -> list[Tiles]:
@@ -59,7 +65,7 @@ def arrange(terms: Terms, data: blocks.Data, dense: bool) -> list[Tiles]:
     if not control.is_plain():  # A plain run has merged them already.
         data = repeats.merged_and_padded(blocks.source(data)) or data
     rows, k = blocks.source(data), len(terms.means)
-    size, terms = tile_size(rows, k), control.fetched(terms)
+    size, terms = tile_size(rows, k, dense), control.fetched(terms)
     xp = namespace(terms.means)
     # A tile may span two components, so those that are neighbours in the order should be near.
     spread = terms.means.var(0) / terms.scale.variances.mean(0)

@@ -1,0 +1,178 @@
+"""Three ways to do the arithmetic on one tile of rows.
+
+`ByProducts` serves a group of components at a time, by a library's products. The others serve them
+singly, in elementwise loops alone, so that `fusion.as_one_kernel` can hold the whole pass. They
+also skip the zeros of a triangular factor, and half of a symmetric scatter.
+"""
+
+import itertools
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Float, Int
+
+from gaussjax.core import linalg, machine
+from gaussjax.core.arrays import Array
+from gaussjax.core.fusion import stored, sums_in_registers
+from gaussjax.core.numerics import exp_relative, exp_relative_quickly
+from gaussjax.core.pytree import pick
+from gaussjax.covariance import whitening
+from gaussjax.data.statistics import Moments
+from gaussjax.distributions.log_joint import Terms
+from gaussjax.em.kernels import features
+from gaussjax.em.kernels.interface import Frame
+
+
+@dataclass
+class ByProducts:
+    """A tile's rows. The `sums` of a subclass are in a form of its own, until the pass ends."""
+
+    x: Any
+    weights: Float[Array, " c"]
+    always: Any = True  # As for `stored`.
+
+    @classmethod
+    def at(cls, x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> Self:
+        return cls(*pick((x, weights), number))
+
+    @staticmethod
+    def group_size(k: int, d: int, dense: bool) -> int:
+        return min(machine.group_size(d, k, dense), k)
+
+    def squared_distance(self, terms: Terms) -> Float[Array, "g c"]:
+        return terms.squared_distance(self.x)
+
+    def relative(self, log_joint: Float[Array, "g c"], peak: Float[Array, " c"]) -> Array:
+        return exp_relative(log_joint, peak)
+
+    def weighted_sum(self, values: Float[Array, "g c"]) -> Float[Array, " g"]:
+        return linalg.matvec(values, self.weights)
+
+    def sums(self, frame: Frame, shares: Float[Array, "g c"]) -> Any:
+        return frame.moments(self.x[None], shares)
+
+    @staticmethod
+    def no_sums(frame: Frame) -> Any:
+        zeros = jnp.zeros_like(frame.origins)
+        return Moments(zeros[:, 0], zeros, linalg.embed(zeros) if frame.dense else zeros)
+
+    @staticmethod
+    def as_moments(sums: Any, frame: Frame) -> Moments:
+        return sums
+
+
+class _Singly(ByProducts):
+    @staticmethod
+    def group_size(k: int, d: int, dense: bool) -> int:
+        return 1
+
+    def relative(self, log_joint: Float[Array, "1 c"], peak: Float[Array, " c"]) -> Array:
+        return exp_relative_quickly(self.always, log_joint, peak)
+
+    def weighted_sum(self, values: Float[Array, "g c"]) -> Float[Array, " g"]:
+        return _summed(values * self.weights[None])
+
+
+def _summed(values: Float[Array, "g c"]) -> Float[Array, " g"]:
+    """In two halves, since a sum with one result may be handed to a library."""
+    return jnp.add(*sums_in_registers(jnp.split(values, 2, 1)))
+
+
+class ByColumns(_Singly):
+    """For narrow rows, with an array for each column. Its sums are those of φ."""
+
+    @classmethod
+    def at(cls, x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> Self:
+        read = lambda: (jnp.split(pick(x, number), x.shape[1]), pick(weights, number))
+        return cls(*stored(number >= 0, read), number >= 0)
+
+    def squared_distance(self, terms: Terms) -> Float[Array, "1 c"]:
+        given = terms.whiten, self.x, terms.means
+        return stored(self.always, lambda: whitening.elementwise_distance(*given))
+
+    def sums(self, frame: Frame, shares: Float[Array, "1 c"]) -> Float[Array, "1 f"]:
+        residuals = frame.each_residual(self.always, self.x)
+        found = features.summed(frame.dense, stored(self.always, lambda: shares), residuals)
+        return stored(self.always, lambda: found).T
+
+    @staticmethod
+    def no_sums(frame: Frame) -> Float[Array, "k f"]:
+        k, d = frame.origins.shape
+        return jnp.zeros((k, features.count(d, frame.dense)), frame.origins.dtype)
+
+    @staticmethod
+    def as_moments(sums: Float[Array, "k f"], frame: Frame) -> Moments:
+        return features.as_moments(sums.T, frame.origins.shape[1], frame.dense)
+
+
+class ByPanels(_Singly):
+    """For wide rows and full covariances, a few columns at a time. Its scatter is in blocks."""
+
+    @classmethod
+    def at(cls, x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> Self:
+        return cls(*stored(number >= 0, lambda: pick((x, weights), number)), number >= 0)
+
+    def squared_distance(self, terms: Any) -> Float[Array, "1 c"]:
+        squares = lambda panel: whitening.squared_length(jnp.split(panel, len(panel)))
+        panels = partial(self._whitened, terms.whiten.matrix[0], terms.means[0])
+        return stored(self.always, lambda: reduce(lax.add, map(squares, panels())))
+
+    def _whitened(self, matrix: Float[Array, "d d"], origin: Float[Array, " d"]) -> list[Array]:
+        """W (x − origin). Each panel of columns adds to its own entries and to all those below."""
+        d, count = len(origin), -(-len(origin) // machine.PANEL_COLUMNS)
+
+        def add_panel(a: int, b: int, so_far: Array | None) -> Float[Array, "rest c"]:
+            residuals = stored(self.always, lambda: self.x[a:b] - origin[a:b, None])
+            entries, columns = jnp.split(matrix[a:, a:b], b - a, 1), jnp.split(residuals, b - a)
+            part = reduce(lax.add, map(lax.mul, entries, columns))
+            return part if so_far is None else so_far[a - d :] + part
+
+        panels, so_far = [], None
+        for a, b in itertools.pairwise(d * i // count for i in range(count + 1)):
+            so_far = stored(self.always, partial(add_panel, a, b, so_far))
+            panels.append(so_far[: b - a])
+        return panels
+
+    def sums(self, frame: Any, shares: Float[Array, "1 c"]) -> Moments:
+        origin, shares = frame.origins[0], stored(self.always, lambda: shares)
+
+        def measure() -> Float[Array, "d c"]:
+            if not frame.whiten:
+                return self.x - origin[:, None]
+            return jnp.concatenate(self._whitened(frame.whiten.matrix[0], origin))
+
+        residuals = stored(self.always, measure)
+
+        def of_block(corner: Int[Array, "2"]) -> Float[Array, " s"]:
+            down, across = (
+                [pick(residuals, first + i) for i in range(machine.PANEL_BLOCK)] for first in corner
+            )
+            return jnp.stack(sums_in_registers([shares[0] * a * b for a in down for b in across]))
+
+        second = lax.map(of_block, jnp.asarray(_blocks(len(origin))[0]))
+        return Moments(_summed(shares), _summed(residuals * shares)[None], second.reshape(1, -1))
+
+    @staticmethod
+    def no_sums(frame: Frame) -> Moments:
+        zeros = jnp.zeros_like(frame.origins)
+        size = len(_blocks(zeros.shape[1])[0]) * machine.PANEL_BLOCK**2
+        return Moments(zeros[:, 0], zeros, jnp.zeros((len(zeros), size), zeros.dtype))
+
+    @staticmethod
+    def as_moments(sums: Moments, frame: Frame) -> Moments:
+        return Moments(sums.count, sums.first, sums.second[:, _blocks(sums.first.shape[1])[1]])
+
+
+def _blocks(d: int) -> tuple[Int[np.ndarray, "b 2"], Int[np.ndarray, "d d"]]:
+    """The corners of square blocks that cover half a symmetric matrix, and each entry's place."""
+    side = machine.PANEL_BLOCK
+    starts = np.minimum(np.arange(0, d, side, dtype=np.int32), d - side)  # The last may overlap.
+    pairs, numbers = linalg.triangle(len(starts))
+    block = np.arange(d) // side
+    within = np.arange(d) - starts[block]
+    places = np.triu((numbers[np.ix_(block, block)] * side + within[:, None]) * side + within)
+    return starts[np.transpose(pairs)], np.maximum(places, places.T)
