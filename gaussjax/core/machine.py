@@ -103,8 +103,8 @@ MOST_UNROLLED_COLUMNS = 25
 # scatter is summed in blocks with this side. Beyond the last figure a tile leaves the second cache.
 PANEL_COLUMNS, PANEL_BLOCK, MOST_PANEL_COLUMNS = 11, 4, 256
 
-# A run gives up lanes for sorted tiles if each row adds to this many sums, and a step to this many.
-# With fewer, what pruning saves repays neither the sort nor two more seconds of compiling.
+# A run prefers sorted tiles to other kernels if each row adds to this many sums, and a step to this
+# many. With fewer, what pruning saves repays neither the sort nor more seconds of compiling.
 SUMS_WORTH_SORTING = 1400, 1e8
 
 # If over this share of the components matter to a row, nearly all of them matter to its tile.
@@ -162,6 +162,10 @@ SMALL_MATRIX = 12
 # A triangular solve of this size wakes OpenBLAS's threads. They then spin for long enough to halve
 # the speed of the pass that follows.
 WAKES_BLAS = 32
+
+# So do eigenvalues, which cannot be found by blocks. A plain run with this many columns therefore
+# keeps BLAS to one thread. With more, the factorisations gain from threads of their own.
+QUIET_BLAS = range(WAKES_BLAS, 512)
 
 # jaxlib hands a batch of factorisations to its threads from 200,000 operations. This many D³ stay
 # far below that.

@@ -4,13 +4,16 @@ Both read only a little ahead, so a stream's memory stays flat.
 """
 
 import collections
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import threadpoolctl
 from jaxlib.xla_client import execution_stream_id
 
 from gaussjax.core import machine
@@ -65,3 +68,34 @@ def queue_in_order(piece: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
         with execution_stream_id(1 + number % ahead):
             pending.append(piece(item))
     yield from pending
+
+
+class _QuietBlas:
+    """A context in which BLAS keeps to its caller's thread. Calls from several threads may overlap.
+
+    Once woken, its own threads spin for a tenth of a second on the cores that a pass needs.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+
+    @functools.cached_property
+    def _libraries(self) -> Any:
+        import scipy.linalg  # noqa: F401  JAX takes its LAPACK from there, at its first need.
+
+        return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._libraries.limit(limits=1))
+            self._users += 1
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+quiet_blas = _QuietBlas()

@@ -4,6 +4,7 @@ The run stays on the device, and all that follows a pass is queued before the pa
 Python reads only a few flags. Each loop here is `update.until_done`, to rounding.
 """
 
+import contextlib
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jaxtyping import Bool, Int
 from gaussjax.core import control, machine
 from gaussjax.core.arrays import Array, to_host
 from gaussjax.core.pytree import Layout, choose
+from gaussjax.core.threads import quiet_blas
 from gaussjax.data import blocks
 from gaussjax.data.rows import Rows
 from gaussjax.distributions.log_joint import Terms
@@ -49,7 +51,9 @@ def until_done(
         plan = _Plan.of(terms, frame, data, expectation.remember(terms, frame, data))
     in_lanes = plan.memory is None and expectation.takes_lanes(plan.terms, plan.frame, data)
     loop = _in_lanes if in_lanes else _by_any_kernel
-    return loop(layout, run._replace(memory=plan), data, setup, stopping, pause)
+    wakes_blas = plan.frame.dense and plan.terms.means.shape[1] in machine.QUIET_BLAS
+    with quiet_blas if wakes_blas else contextlib.nullcontext():
+        return loop(layout, run._replace(memory=plan), data, setup, stopping, pause)
 
 
 def _by_any_kernel(

@@ -82,9 +82,7 @@ def is_promising(
     terms: Terms, frame: Frame, data: blocks.Data, memory: Any
 ) -> Bool[Array, ""] | bool:
     """Whether to try the quadratic kernel on this model. It is `False` if the shapes say so."""
-    has_rival = (
-        isinstance(memory, pruned.Memory) and frame.dense and pruned.goes_singly(frame, data)
-    )
+    has_rival = memory is not None and frame.dense and pruned.may_lead(terms, frame, data)
     return _may_overlap(terms, frame, data) and _is_promising(has_rival, terms, frame)
 
 
@@ -109,7 +107,8 @@ def remember(terms: Terms, frame: Frame, data: blocks.Data) -> Any:
     kernel = _on_cpu(terms, frame, data)
     if kernel is lanes and not control.is_plain():  # A plain run has merged them already.
         return repeats.merged_and_padded(blocks.source(data))
-    sorts = kernel is pruned or (kernel is lanes and pruned.beats_lanes(terms, frame, data))
+    may_lead = kernel is lanes and pruned.may_lead(terms, frame, data)
+    sorts = kernel is pruned or (may_lead and not pruned.is_crowded(terms, frame))
     return pruned.init(terms, frame, data) if sorts else None
 
 

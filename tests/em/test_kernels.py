@@ -146,7 +146,7 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, no_lan
         (pruned, 2, 9, "full", 30),
         (pruned, 18, 5, "full", 1),
         (pruned, 20, 19, "diag", 2),
-        (pruned, 26, 5, "full", 1),  # Too wide to meet the components singly.
+        (pruned, 26, 5, "full", 1),  # By panels, and its last block overlaps.
         (pruned, 26, 19, "diag", 2),
     ],
 )
@@ -241,9 +241,9 @@ def test_lanes_keep_their_digits_over_many_equal_terms(each_loop):
     close(found.log_likelihood / n, log_likelihood(m, x[:1]), 2e-5)
 
 
-@pytest.mark.parametrize("kernel", [lanes, pruned])
-def test_whitened_sums_equal_the_centred_kernels_about_any_origin(kernel, each_loop, x64):
-    m, x = scattered(6 + each_loop, 5, "full", 2, 9001)
+@pytest.mark.parametrize(("kernel", "d"), [(lanes, 6), (pruned, 6), (pruned, 28)])
+def test_whitened_sums_equal_the_centred_kernels_about_any_origin(kernel, d, each_loop, x64):
+    m, x = scattered(d + each_loop, 5, "full", 2, 9001)
     data, terms = blocks.cut(Rows(x, np.arange(len(x)) % 3 * 0.5), work=1e4), m.terms()
     frame = Frame.of(terms, m.structure, whitened=True)
     memory = pruned.init(terms, frame, data) if kernel is pruned else None

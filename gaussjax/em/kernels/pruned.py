@@ -60,22 +60,18 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
     return terms.is_gaussian and plain and same_shape and not low_rank and len(terms.means) > 1
 
 
-def beats_lanes(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
-    """Whether a plain run that the lane kernel could serve would do better to sort its rows."""
+def may_lead(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
+    """Whether a plain run would beat the lane and quadratic kernels, if it is not `is_crowded`."""
     rows, (k, d) = blocks.like(data), terms.means.shape
-    if not (suits(terms, frame, rows) and goes_singly(frame, data)):
+    singly = tiling.way_for(rows, frame.dense) is not ByProducts
+    if not (singly and suits(terms, frame, rows) and _can_sort(data)):
         return False
     sums, (for_each_row, in_all) = k * features.count(d, frame.dense), machine.SUMS_WORTH_SORTING
-    is_long = sums > for_each_row and sums * len(blocks.source(data)) > in_all
-    return is_long and not is_crowded(terms, frame)
+    return sums > for_each_row and sums * len(blocks.source(data)) > in_all
 
 
 def is_crowded(terms: Terms, frame: Frame) -> Bool[Array, ""]:
     return crowding(terms, frame) > machine.CROWDED_TILES
-
-
-def goes_singly(frame: Frame, data: blocks.Data) -> bool:
-    return _can_sort(data) and tiling.way_for(blocks.like(data), frame.dense) is not ByProducts
 
 
 def _can_sort(data: blocks.Data) -> bool:
