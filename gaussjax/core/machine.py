@@ -218,10 +218,14 @@ def register_block(dense: bool) -> int:
     return 5 if dense else 10
 
 
-def tile_rows(n_features: int, k: int, singly: bool) -> int:
+def singly_rows(n_features: int, itemsize: int) -> int:
+    """Each component reads such a tile anew, and should find it or a panel in the nearest cache."""
+    column_bytes = 2048 if n_features > 12 else 4096 if n_features > 4 else 8192
+    return column_bytes // itemsize + 16
+
+
+def tile_rows(n_features: int, k: int) -> int:
     """The rows in a tile: enough to repay a kernel's launch, and few enough to be much alike."""
-    if singly:  # Each component reads the tile anew, and should find it in the nearest cache.
-        return 528 if n_features > 12 else 1040 if n_features > 4 else 2064
     if n_features <= 4:
         return 4112 if k <= 32 else 1040
     return 400 if n_features > 24 else 1040 if k <= 32 else 272

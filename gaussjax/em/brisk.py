@@ -40,19 +40,22 @@ class _Plan(NamedTuple):
     def of(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> "_Plan":
         return _Plan(terms, frame, expectation.is_promising(terms, frame, data, memory), memory)
 
+    def takes_lanes(self, data: blocks.Data) -> bool:
+        return self.memory is None and expectation.takes_lanes(self.terms, self.frame, data)
+
 
 def until_done(
     layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
 ) -> driver.Run:
-    """By the loop that suits these rows. Clusters that have drawn apart may call for another."""
+    """By the loop that suits these rows. A run leaves the lanes once its clusters draw apart."""
     plan = run.memory
-    if plan is None or plan.memory is None:
+    if plan is None or plan.takes_lanes(data):
         terms, frame = plan[:2] if plan else update.prepare(layout, run.state.point, data, setup)
         plan = _Plan.of(terms, frame, data, expectation.remember(terms, frame, data))
-    in_lanes = plan.memory is None and expectation.takes_lanes(plan.terms, plan.frame, data)
-    loop = _in_lanes if in_lanes else _by_any_kernel
+    loop = _in_lanes if plan.takes_lanes(data) else _by_any_kernel
     wakes_blas = plan.frame.dense and plan.terms.means.shape[1] in machine.QUIET_BLAS
-    with quiet_blas if wakes_blas else contextlib.nullcontext():
+    # A stream runs the caller's own code, which is left its threads.
+    with quiet_blas if wakes_blas and blocks.in_memory(data) else contextlib.nullcontext():
         return loop(layout, run._replace(memory=plan), data, setup, stopping, pause)
 
 
@@ -136,7 +139,7 @@ def _conclude(
 ) -> tuple[driver.Run, _Queued]:
     """Takes in a pass, unless it was not wanted or must be made again about the new means."""
     found, whiten = interface.expectation(sums, queued.frame), queued.frame.whiten
-    again = queued.is_wanted & ~found.accurate & (queued.attempt < expectation.ATTEMPTS)
+    again = queued.is_wanted & expectation.must_repeat(found, queued.attempt)
     advanced = _take_in(layout, run, found[:2], whiten, setup, stopping, pause)
     run, going = choose(queued.is_wanted & ~again, advanced, (run, again))
     terms, frame = update.factor(layout, run.state.point, setup, whiten is not None)

@@ -25,7 +25,11 @@ Result = tuple[Statistics, Float[Array, ""]]
 
 # From a distant start, sums about the old means cancel, and are taken again about the new. Each
 # time gains all the digits of the precision, so this many are enough for any start.
-ATTEMPTS = 3
+_ATTEMPTS = 3
+
+
+def must_repeat(found: Expectation, n_attempts: Any) -> Bool[Array, ""]:
+    return ~found.accurate & (n_attempts < _ATTEMPTS)
 
 
 def is_large(data: blocks.Data) -> bool:
@@ -147,8 +151,8 @@ def expect(
     def unfinished(state: tuple) -> Any:
         found, *_, attempt = state
         if control.is_plain():
-            return found is None or (not found.accurate and attempt < ATTEMPTS)
-        return any_in_batch(~found.accurate) & (attempt < ATTEMPTS)
+            return found is None or must_repeat(found, attempt)
+        return any_in_batch(must_repeat(found, attempt))
 
     found, following, memory, _ = control.while_loop(unfinished, measure, (*tried, memory, 0))
     return following if control.is_plain() else then(found[:2]), memory

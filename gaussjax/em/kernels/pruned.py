@@ -83,7 +83,8 @@ def init(terms: Terms, frame: Frame, data: blocks.Data) -> Memory | None:
     if not _can_sort(data):
         return None
     rows, (k, d) = blocks.source(data), terms.means.shape
-    for_each_row = d + 1 + (k + d * d * frame.dense) / tiling.tile_size(rows, k, frame.dense)
+    size = tiling.tile_size(rows, k, tiling.way_for(rows, frame.dense))
+    for_each_row = d + 1 + (k + d * d * frame.dense) / size
     if len(rows) * for_each_row * rows.x.dtype.itemsize > machine.SORTED_COPY_BYTES:
         return None
     if control.is_plain():
@@ -211,10 +212,8 @@ def _owned(terms: Terms, frame: Frame, tiles: Tiles, owns: Bool[Array, "k t"]) -
 @control.piece(fetch=False, hot=True)
 def _sums_as_they_lie(terms: Terms, frame: Frame, rows: Rows) -> Sums:
     """With no sort there are no bounds. The sums still leave out whoever takes no share."""
-    size, unknown = (
-        min(tiling.tile_size(rows, len(terms.means), frame.dense), len(rows)),
-        jnp.zeros_like(terms.offsets),
-    )
+    size = min(tiling.tile_size(rows, len(terms.means), ByProducts), len(rows))
+    unknown = jnp.zeros_like(terms.offsets)
 
     def visit(number: Array, state: tuple[Sums, Scratch]) -> tuple[Sums, Scratch]:
         chunk, _ = chunk_at(rows, number, size)

@@ -55,9 +55,10 @@ def way_for(rows: Rows, dense: bool) -> type[ByProducts]:
     return ByPanels if dense and d <= machine.MOST_PANEL_COLUMNS else ByProducts
 
 
-def tile_size(rows: Rows, k: int, dense: bool) -> int:
-    singly = way_for(rows, dense) is not ByProducts
-    return rows.chunk_size or machine.tile_rows(rows.x.shape[1], k, singly)
+def tile_size(rows: Rows, k: int, way: type[ByProducts]) -> int:
+    if way is not ByProducts:
+        return machine.singly_rows(rows.x.shape[1], rows.x.dtype.itemsize)
+    return rows.chunk_size or machine.tile_rows(rows.x.shape[1], k)
 
 
 def arrange(terms: Terms, data: blocks.Data, dense: bool) -> list[Tiles]:
@@ -65,7 +66,7 @@ def arrange(terms: Terms, data: blocks.Data, dense: bool) -> list[Tiles]:
     if not control.is_plain():  # A plain run has merged them already.
         data = repeats.merged_and_padded(blocks.source(data)) or data
     rows, k = blocks.source(data), len(terms.means)
-    size, terms = tile_size(rows, k, dense), control.fetched(terms)
+    size, terms = tile_size(rows, k, way_for(rows, dense)), control.fetched(terms)
     xp = namespace(terms.means)
     # A tile may span two components, so those that are neighbours in the order should be near.
     spread = terms.means.var(0) / terms.scale.variances.mean(0)
