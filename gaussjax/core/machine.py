@@ -150,8 +150,8 @@ SIDE_BY_SIDE = 2048, 256
 NARROW_ROW, TINY_ROW = 16, 4
 
 # The columns that a diagonal Δ² takes in one turn of its loop, on a CPU and on an accelerator,
-# and those that the accelerator takes in one launch.
-FUSED_TERMS, LAUNCH_TERMS = (64, 128), 32
+# and those that the accelerator takes in one launch. More would not fit a CPU's registers.
+FUSED_TERMS, LAUNCH_TERMS = (16, 128), 32
 
 # Wider rows are whitened for so few components at a time that they have this many columns in all.
 GROUP_COLUMNS = 512

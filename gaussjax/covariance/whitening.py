@@ -104,6 +104,8 @@ class Scaling(Whitener):
             count = (size - 1) // width
             rest = _once(part(count * width, size - count * width))
             add = lambda i, total: total + part(i * width, width)
+            if count == 1:  # XLA would unroll the loop, and fuse its one turn into each use.
+                return _once(add(0, rest))
             return lax.fori_loop(0, count, add, rest) if count else rest
 
         cpu, accelerator = machine.FUSED_TERMS
