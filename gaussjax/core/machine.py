@@ -19,6 +19,7 @@ class Budget(NamedTuple):
     block_bytes: int  # The rows that one call takes, when Python drives.
     cache_bytes: int = sys.maxsize  # What a chunk aims for, where staying in the cache is faster.
     multiple: int = 0  # A long chunk is a multiple of this many rows, so that every load is wide.
+    unit: int = 16  # Otherwise it is an odd multiple of these, or transposed it would evict itself.
 
     def rows(self, n_rows: int, row_bytes: int, fewest: int) -> int:
         """The size of equal chunks that suit the device, and hold this many rows among them."""
@@ -27,8 +28,8 @@ class Budget(NamedTuple):
         even = math.ceil(n_rows / max(math.ceil(n_rows / most), 1))
         if self.multiple and even > 4 * self.multiple:
             even += -even % self.multiple
-        elif even > 128:  # An odd number of cache lines, or a transposed chunk would evict itself.
-            even = 16 * (-(-even // 16) | 1)
+        elif even > 128:
+            even = self.unit * (-(-even // self.unit) | 1)
         return min(even, n_rows)
 
 
@@ -38,8 +39,9 @@ CPU = Budget(chunk_bytes=3 << 20, chunk_rows=4112, block_bytes=2 << 20)
 ACCELERATOR = Budget(chunk_bytes=448 << 20, chunk_rows=1 << 24, block_bytes=1 << 30, multiple=2048)
 
 # When each core has a block of its own, a pass should stay in that core's cache, and its products
-# should be too small for XLA to share out. But a product over fewer rows than this is slow.
-ONE_CORE, FEWEST_CACHED_ROWS = CPU._replace(cache_bytes=256 << 10), 144
+# should be too small for XLA to share out. But a product takes 64 rows at a time, and is slow with
+# fewer than the last figure.
+ONE_CORE, FEWEST_CACHED_ROWS = CPU._replace(cache_bytes=256 << 10, unit=64), 144
 
 # Inside one program only XLA's own threads can share the work, and they need a chunk this long. It
 # is for work with no reduction over a short axis, which is many times slower in so long a chunk.
