@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
@@ -42,10 +43,32 @@ def as_one_kernel(loop: Callable[..., T], *arguments: Any) -> T:
     return lax.optimization_barrier(marked)[0]
 
 
+def _reduced(terms: list[Array], combine: Callable, neutral: Any) -> list[Array]:
+    first = [np.array(neutral, term.dtype) for term in terms]
+    return lax.reduce(terms, first, lambda a, b: list(map(combine, a, b)), [terms[0].ndim - 1])
+
+
 def sums_in_registers(terms: list[Float[Array, "*k c"]]) -> list[Float[Array, " *k"]]:
     """Each one's sum along its last axis, in one loop that computes their common parts once.
 
     It is the only loop with several results that XLA has. See `machine.sums_in_registers`.
     """
-    zeros = [np.zeros((), term.dtype) for term in terms]
-    return lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), [terms[0].ndim - 1])
+    return _reduced(terms, lax.add, 0)
+
+
+def sum_in_registers(values: Float[Array, "*k c"]) -> Float[Array, " *k"]:
+    """In two halves, since a reduction with one result may be handed to a library."""
+    return lax.add(*sums_in_registers(jnp.split(values, 2, -1)))
+
+
+def largest_in_registers(values: Float[Array, "*k c"]) -> Float[Array, " *k"]:
+    """The maximum along the last axis. It may overlook a NaN.
+
+    Only a maximum of integers is vectorised. The bits of floats are in the same order as the floats
+    themselves, once those of a negative one are flipped.
+    """
+    whole, half = np.iinfo(f"i{values.dtype.itemsize}"), -(-values.shape[-1] // 2)
+    flipped = lambda bits: jnp.where(bits < 0, bits ^ whole.max, bits)
+    keys = flipped(lax.bitcast_convert_type(values, whole.dtype))
+    found = lax.max(*_reduced([keys[..., :half], keys[..., -half:]], lax.max, whole.min))
+    return lax.bitcast_convert_type(flipped(found), values.dtype)

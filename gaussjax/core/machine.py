@@ -105,6 +105,9 @@ MOST_UNROLLED_COLUMNS = 25
 # scatter is summed in blocks with this side. Beyond the last figure a tile leaves the second cache.
 PANEL_COLUMNS, PANEL_BLOCK, MOST_PANEL_COLUMNS = 11, 4, 256
 
+# A diagonal scatter is summed for this many columns at a time, which fill the registers.
+BAND_COLUMNS = 8
+
 # A run prefers sorted tiles to other kernels if each row adds to this many sums, and a step to this
 # many. With fewer, what pruning saves repays neither the sort nor more seconds of compiling.
 SUMS_WORTH_SORTING = 1400, 1e8
@@ -220,9 +223,11 @@ def register_block(dense: bool) -> int:
     return 5 if dense else 10
 
 
-def singly_rows(n_features: int, itemsize: int) -> int:
+def singly_rows(n_features: int, itemsize: int, dense: bool) -> int:
     """Each component reads such a tile anew, and should find it or a panel in the nearest cache."""
     column_bytes = 2048 if n_features > 12 else 4096 if n_features > 4 else 8192
+    if not dense and n_features > MOST_UNROLLED_COLUMNS:  # It does little with what it has read.
+        column_bytes = 1024
     return column_bytes // itemsize + 16
 
 

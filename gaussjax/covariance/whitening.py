@@ -5,6 +5,7 @@ Vectors come as columns, (..., D, C), so that small D still fills the vector lan
 
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -95,24 +96,30 @@ class Scaling(Whitener):
         if x.shape[-1] <= machine.SMALL_CHUNK_ROWS:  # So few would not repay compiling the terms.
             return super().squared_distance(x, means)
 
-        def a_few_at_a_time(of_columns: Callable, width: int) -> Array:
-            def part(start: Array | int, count: int) -> Array:
-                cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=count)
-                own = Scaling(cut(self.inverse, axis=-1))
-                return of_columns(own, cut(x, axis=-2), cut(means, axis=-1))
-
-            count = (size - 1) // width
-            rest = _once(part(count * width, size - count * width))
-            add = lambda i, total: total + part(i * width, width)
-            if count == 1:  # XLA would unroll the loop, and fuse its one turn into each use.
-                return _once(add(0, rest))
-            return lax.fori_loop(0, count, add, rest) if count else rest
-
-        cpu, accelerator = machine.FUSED_TERMS
-        return lax.platform_dependent(
-            cpu=partial(a_few_at_a_time, _column_by_column, cpu),
-            default=partial(a_few_at_a_time, _launch_by_launch, accelerator),
+        on_accelerator = partial(
+            self._by_bands, x, means, machine.FUSED_TERMS[1], _launch_by_launch
         )
+        return lax.platform_dependent(cpu=partial(self.by_bands, x, means), default=on_accelerator)
+
+    def by_bands(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
+        """Δ² in a CPU's elementwise loops, each of which takes a band of the columns."""
+        return self._by_bands(x, means, machine.FUSED_TERMS[0], _in_place)
+
+    def _by_bands(self, x: Columns, means: Array, width: int, of_band: Callable) -> Array:
+        def part(start: Array | int, count: int) -> Array:
+            own = Scaling(_cut(self.inverse, start, count, -1))
+            return of_band(own, x, start, _cut(means, start, count, -1))
+
+        count = (x.shape[-2] - 1) // width
+        rest = _once(part(count * width, x.shape[-2] - count * width))
+        add = lambda i, total: total + part(i * width, width)
+        if count == 1:  # XLA would unroll the loop, and fuse its one turn into each use.
+            return _once(add(0, rest))
+        return lax.fori_loop(0, count, add, rest) if count else rest
+
+
+def _cut(array: Array, start: Array | int, count: int, axis: int) -> Array:
+    return lax.dynamic_slice_in_dim(array, start, count, axis, allow_negative_indices=False)
 
 
 def squared_length(d: list[Array]) -> Array:
@@ -132,9 +139,17 @@ def _column_by_column(
     return elementwise_distance(whiten, _columns(x), means)
 
 
-def _launch_by_launch(whiten: Scaling, x: Columns, means: Array) -> Float[Array, "... c"]:
-    """For a GPU, XLA stores the terms of a longer sum, and compiles a reduction for minutes."""
-    total, inverse = jnp.zeros((), x.dtype), whiten.inverse
+def _in_place(whiten: Scaling, x: Columns, start: Any, means: Array) -> Float[Array, "... c"]:
+    """Δ² over the columns from `start` on. Were they cut out together, they would be copied."""
+    columns = [_cut(x, start + i, 1, -2)[..., 0, :] for i in range(means.shape[-1])]
+    return elementwise_distance(whiten, columns, means)
+
+
+def _launch_by_launch(
+    whiten: Scaling, x: Columns, start: Any, means: Array
+) -> Float[Array, "... c"]:
+    """The same for a GPU. XLA stores the terms of a longer sum, and compiles a reduction slowly."""
+    total, inverse, x = jnp.zeros((), x.dtype), whiten.inverse, _cut(x, start, means.shape[-1], -2)
     for first in range(0, x.shape[-2], machine.LAUNCH_TERMS):
         own = slice(first, first + machine.LAUNCH_TERMS)
         terms = lax.square((x[..., own, :] - means[..., own, None]) * inverse[..., own, None])

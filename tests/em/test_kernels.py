@@ -147,7 +147,8 @@ def test_the_quadratic_pass_equals_the_centred_one_with_every_option(ran, no_lan
         (pruned, 18, 5, "full", 1),
         (pruned, 20, 19, "diag", 2),
         (pruned, 26, 5, "full", 1),  # By panels, and its last block overlaps.
-        (pruned, 26, 19, "diag", 2),
+        (pruned, 26, 19, "diag", 2),  # By bands, and its last overlaps.
+        (pruned, 56, 3, "diag", 0.3),
     ],
 )
 def test_each_kernel_gives_scipys_statistics(kernel, d, k, covariance, spread, x64):
@@ -359,7 +360,7 @@ def test_an_accelerator_has_the_same_features(dense, monkeypatch):
 
 def test_an_accelerator_has_the_same_diagonal_distance(x64):
     m, x = scattered(70, 3, "diag", 2, 200)
-    found = whitening._launch_by_launch(m.terms().whiten, x.T[None], m.means)
+    found = whitening._launch_by_launch(m.terms().whiten, x.T[None], 0, m.means)
     close(found, ((x - np.asarray(m.means)[:, None]) ** 2 / m.components.variance[:, None]).sum(2))
 
 

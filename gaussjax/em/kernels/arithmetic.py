@@ -1,4 +1,4 @@
-"""Three ways to do the arithmetic on one tile of rows.
+"""Ways to do the arithmetic on one tile of rows.
 
 `ByProducts` serves a group of components at a time, by a library's products. The others serve them
 singly, in elementwise loops alone, so that `fusion.as_one_kernel` can hold the whole pass. They
@@ -8,7 +8,7 @@ also skip the zeros of a triangular factor, and half of a symmetric scatter.
 import itertools
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,8 +17,8 @@ from jaxtyping import Float, Int
 
 from gaussjax.core import linalg, machine
 from gaussjax.core.arrays import Array
-from gaussjax.core.fusion import stored, sums_in_registers
-from gaussjax.core.numerics import exp_relative, exp_relative_quickly
+from gaussjax.core.fusion import largest_in_registers, stored, sum_in_registers, sums_in_registers
+from gaussjax.core.numerics import exp_relative, exp_relative_quickly, least_along_rows
 from gaussjax.core.pytree import pick
 from gaussjax.covariance import whitening
 from gaussjax.data.statistics import Moments
@@ -28,32 +28,41 @@ from gaussjax.em.kernels.interface import Frame
 
 
 @dataclass
-class ByProducts:
-    """A tile's rows. The `sums` of a subclass are in a form of its own, until the pass ends."""
+class Tile:
+    """A tile's rows. Its `sums` may be in a form of its own, until the pass ends."""
 
     x: Any
     weights: Float[Array, " c"]
     always: Any = True  # As for `stored`.
 
+    singly: ClassVar[bool] = True
+
     @classmethod
     def at(cls, x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> Self:
-        return cls(*pick((x, weights), number))
-
-    @staticmethod
-    def group_size(k: int, d: int, dense: bool) -> int:
-        return min(machine.group_size(d, k, dense), k)
+        return cls(*stored(number >= 0, lambda: pick((x, weights), number)), number >= 0)
 
     def squared_distance(self, terms: Terms) -> Float[Array, "g c"]:
-        return terms.squared_distance(self.x)
-
-    def relative(self, log_joint: Float[Array, "g c"], peak: Float[Array, " c"]) -> Array:
-        return exp_relative(log_joint, peak)
-
-    def weighted_sum(self, values: Float[Array, "g c"]) -> Float[Array, " g"]:
-        return linalg.matvec(values, self.weights)
+        raise NotImplementedError
 
     def sums(self, frame: Frame, shares: Float[Array, "g c"]) -> Any:
-        return frame.moments(self.x[None], shares)
+        raise NotImplementedError
+
+    def relative(self, log_joint: Float[Array, "g c"], peak: Float[Array, " c"]) -> Array:
+        return exp_relative_quickly(self.always, log_joint, peak)
+
+    def weighted_sum(self, values: Float[Array, "g c"]) -> Float[Array, " g"]:
+        return sum_in_registers(values * self.weights[None])
+
+    @staticmethod
+    def least(values: Float[Array, "*g c"]) -> Float[Array, " *g"]:
+        return -largest_in_registers(-values)
+
+    @staticmethod
+    def strongest(values: Float[Array, " n"], count: int) -> tuple[Array, Int[Array, " count"]]:
+        """`lax.top_k`, which for one value needs no library."""
+        top, places = largest_in_registers(values), jnp.arange(len(values), dtype=np.float32)
+        place = largest_in_registers(jnp.where(values == top, places, 0))
+        return top[None], place.astype(np.int32)[None]
 
     @staticmethod
     def no_sums(frame: Frame) -> Any:
@@ -65,24 +74,30 @@ class ByProducts:
         return sums
 
 
-class _Singly(ByProducts):
-    @staticmethod
-    def group_size(k: int, d: int, dense: bool) -> int:
-        return 1
+class ByProducts(Tile):
+    """For any rows, in any program."""
 
-    def relative(self, log_joint: Float[Array, "1 c"], peak: Float[Array, " c"]) -> Array:
-        return exp_relative_quickly(self.always, log_joint, peak)
+    singly = False
+    least, strongest = staticmethod(least_along_rows), staticmethod(lax.top_k)
+
+    @classmethod
+    def at(cls, x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> Self:
+        return cls(*pick((x, weights), number))
+
+    def squared_distance(self, terms: Terms) -> Float[Array, "g c"]:
+        return terms.squared_distance(self.x)
+
+    def sums(self, frame: Frame, shares: Float[Array, "g c"]) -> Moments:
+        return frame.moments(self.x[None], shares)
+
+    def relative(self, log_joint: Float[Array, "g c"], peak: Float[Array, " c"]) -> Array:
+        return exp_relative(log_joint, peak)
 
     def weighted_sum(self, values: Float[Array, "g c"]) -> Float[Array, " g"]:
-        return _summed(values * self.weights[None])
+        return linalg.matvec(values, self.weights)
 
 
-def _summed(values: Float[Array, "g c"]) -> Float[Array, " g"]:
-    """In two halves, since a sum with one result may be handed to a library."""
-    return jnp.add(*sums_in_registers(jnp.split(values, 2, 1)))
-
-
-class ByColumns(_Singly):
+class ByColumns(Tile):
     """For narrow rows, with an array for each column. Its sums are those of φ."""
 
     @classmethod
@@ -109,12 +124,35 @@ class ByColumns(_Singly):
         return features.as_moments(sums.T, frame.origins.shape[1], frame.dense)
 
 
-class ByPanels(_Singly):
-    """For wide rows and full covariances, a few columns at a time. Its scatter is in blocks."""
+class ByBands(Tile):
+    """For wide rows and diagonal covariances. Its sums are those of φ for each band of columns."""
 
-    @classmethod
-    def at(cls, x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> Self:
-        return cls(*stored(number >= 0, lambda: pick((x, weights), number)), number >= 0)
+    def squared_distance(self, terms: Any) -> Float[Array, "1 c"]:
+        return stored(self.always, lambda: terms.whiten.by_bands(self.x[None], terms.means))
+
+    def sums(self, frame: Frame, shares: Float[Array, "1 c"]) -> Float[Array, "1 b f"]:
+        shares = stored(self.always, lambda: shares)
+
+        def of_band(first: Int[Array, ""]) -> Float[Array, " f"]:
+            numbers = [first + i for i in range(machine.BAND_COLUMNS)]
+            residuals = [pick(self.x, n) - pick(frame.origins[0], n) for n in numbers]
+            return jnp.stack(sums_in_registers(features.weighted(False, shares[0], residuals)))
+
+        return lax.map(of_band, jnp.asarray(_runs(len(self.x), machine.BAND_COLUMNS)[0]))[None]
+
+    @staticmethod
+    def no_sums(frame: Frame) -> Float[Array, "k b f"]:
+        (k, d), size = frame.origins.shape, features.count(machine.BAND_COLUMNS, False)
+        return jnp.zeros((k, -(-d // machine.BAND_COLUMNS), size), frame.origins.dtype)
+
+    @staticmethod
+    def as_moments(sums: Float[Array, "k b f"], frame: Frame) -> Moments:
+        _, band, within = _runs(frame.origins.shape[1], width := machine.BAND_COLUMNS)
+        return Moments(sums[:, 0, 0], sums[:, band, 1 + within], sums[:, band, 1 + width + within])
+
+
+class ByPanels(Tile):
+    """For wide rows and full covariances, a few columns at a time. Its scatter is in blocks."""
 
     def squared_distance(self, terms: Any) -> Float[Array, "1 c"]:
         squares = lambda panel: whitening.squared_length(jnp.split(panel, len(panel)))
@@ -154,7 +192,11 @@ class ByPanels(_Singly):
             return jnp.stack(sums_in_registers([shares[0] * a * b for a in down for b in across]))
 
         second = lax.map(of_block, jnp.asarray(_blocks(len(origin))[0]))
-        return Moments(_summed(shares), _summed(residuals * shares)[None], second.reshape(1, -1))
+        return Moments(
+            sum_in_registers(shares),
+            sum_in_registers(residuals * shares)[None],
+            second.reshape(1, -1),
+        )
 
     @staticmethod
     def no_sums(frame: Frame) -> Moments:
@@ -167,12 +209,16 @@ class ByPanels(_Singly):
         return Moments(sums.count, sums.first, sums.second[:, _blocks(sums.first.shape[1])[1]])
 
 
+def _runs(d: int, size: int) -> tuple[Int[np.ndarray, " b"], np.ndarray, np.ndarray]:
+    """The starts of runs that cover `d` columns, and each column's run and place in it."""
+    starts = np.minimum(np.arange(0, d, size, dtype=np.int32), d - size)  # The last may overlap.
+    run = np.arange(d) // size
+    return starts, run, np.arange(d) - starts[run]
+
+
 def _blocks(d: int) -> tuple[Int[np.ndarray, "b 2"], Int[np.ndarray, "d d"]]:
     """The corners of square blocks that cover half a symmetric matrix, and each entry's place."""
-    side = machine.PANEL_BLOCK
-    starts = np.minimum(np.arange(0, d, side, dtype=np.int32), d - side)  # The last may overlap.
+    starts, block, within = _runs(d, side := machine.PANEL_BLOCK)
     pairs, numbers = linalg.triangle(len(starts))
-    block = np.arange(d) // side
-    within = np.arange(d) - starts[block]
     places = np.triu((numbers[np.ix_(block, block)] * side + within[:, None]) * side + within)
     return starts[np.transpose(pairs)], np.maximum(places, places.T)

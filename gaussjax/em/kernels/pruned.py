@@ -25,7 +25,7 @@ from gaussjax.data import blocks
 from gaussjax.data.rows import Rows, chunk_at, for_chunks
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.em.kernels import features, quadratic, tiling
-from gaussjax.em.kernels.arithmetic import ByProducts
+from gaussjax.em.kernels.arithmetic import ByProducts, Tile
 from gaussjax.em.kernels.interface import Expectation, Frame, Sums, crowding, sparse_expectation
 from gaussjax.em.kernels.tile import Scratch, add_tile, claims
 from gaussjax.em.kernels.tiling import Tiles
@@ -63,7 +63,7 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
 def may_lead(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
     """Whether a plain run would beat the lane and quadratic kernels, if it is not `is_crowded`."""
     rows, (k, d) = blocks.like(data), terms.means.shape
-    singly = tiling.way_for(rows, frame.dense) is not ByProducts
+    singly = tiling.way_for(rows, frame.dense).singly
     if not (singly and suits(terms, frame, rows) and _can_sort(data)):
         return False
     sums, (for_each_row, in_all) = k * features.count(d, frame.dense), machine.SUMS_WORTH_SORTING
@@ -83,7 +83,7 @@ def init(terms: Terms, frame: Frame, data: blocks.Data) -> Memory | None:
     if not _can_sort(data):
         return None
     rows, (k, d) = blocks.source(data), terms.means.shape
-    size = tiling.tile_size(rows, k, tiling.way_for(rows, frame.dense))
+    size = tiling.tile_size(rows, k, frame.dense)
     for_each_row = d + 1 + (k + d * d * frame.dense) / size
     if len(rows) * for_each_row * rows.x.dtype.itemsize > machine.SORTED_COPY_BYTES:
         return None
@@ -131,13 +131,13 @@ class _Change(NamedTuple):
         return _Change(drift, precisions, thick & first_attempt, steady)
 
 
-def _no_sums(way: type[ByProducts], frame: Frame) -> Sums:
+def _no_sums(way: type[Tile], frame: Frame) -> Sums:
     return Sums(way.no_sums(frame), jnp.zeros((), frame.origins.dtype))
 
 
 @control.piece(0, fetch=False, hot=True)
 def _sums_of_tiles(
-    way: type[ByProducts], terms: Terms, frame: Frame, change: _Change, tiles: Tiles
+    way: type[Tile], terms: Terms, frame: Frame, change: _Change, tiles: Tiles
 ) -> tuple[tuple[Sums, Float[Array, ""]], Float[Array, "t k"]]:
     """The sums with the pairs that were tried, and the new bounds."""
     (_, d, size), to_centres = tiles.x.shape, terms.squared_distance(tiles.centres.T)
@@ -150,7 +150,7 @@ def _sums_of_tiles(
         owns.any(), lambda: _owned(terms, frame, tiles, owns), _no_sums(ByProducts, frame)
     )
     local, visit = None, partial(_visit, way)
-    if way is not ByProducts:
+    if way.singly:
         visit = partial(as_one_kernel, visit)
     elif not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
         local = tiles.centres, _cancellation(terms, change, tiles, to_centres).T
@@ -161,7 +161,7 @@ def _sums_of_tiles(
 
 
 def _visit(
-    way: type[ByProducts],
+    way: type[Tile],
     terms: Terms,
     frame: Frame,
     rows: tuple[Float[Array, "t d c"], Float[Array, "t c"]],
@@ -212,7 +212,7 @@ def _owned(terms: Terms, frame: Frame, tiles: Tiles, owns: Bool[Array, "k t"]) -
 @control.piece(fetch=False, hot=True)
 def _sums_as_they_lie(terms: Terms, frame: Frame, rows: Rows) -> Sums:
     """With no sort there are no bounds. The sums still leave out whoever takes no share."""
-    size = min(tiling.tile_size(rows, len(terms.means), ByProducts), len(rows))
+    size = min(tiling.tile_size(rows, len(terms.means), frame.dense), len(rows))
     unknown = jnp.zeros_like(terms.offsets)
 
     def visit(number: Array, state: tuple[Sums, Scratch]) -> tuple[Sums, Scratch]:

@@ -5,18 +5,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from gaussjax.core import linalg
+from gaussjax.core import linalg, machine
 from gaussjax.core.arrays import Array
-from gaussjax.core.numerics import largest, least_along_rows, total
+from gaussjax.core.numerics import largest, total
 from gaussjax.core.pytree import TRUSTED, pick, put
 from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.em.kernels import features
-from gaussjax.em.kernels.arithmetic import ByProducts
+from gaussjax.em.kernels.arithmetic import Tile
 from gaussjax.em.kernels.interface import Frame, Sums
 
 
@@ -27,18 +26,40 @@ class Scratch(NamedTuple):
     joint: Float[Array, "slots g c"]
 
     @staticmethod
-    def of(way: type[ByProducts], frame: Frame, n_rows: int) -> "Scratch":
+    def of(way: type[Tile], frame: Frame, n_rows: int) -> "Scratch":
         k, d = frame.origins.shape
-        size = way.group_size(k, d, frame.dense)
+        size = 1 if way.singly else min(machine.group_size(d, k, frame.dense), k)
         return Scratch(*[jnp.zeros((-(-k // size), size, n_rows), frame.origins.dtype)] * 2)
 
 
-def _strongest(values: Float[Array, " n"], count: int) -> tuple[Array, Int[Array, " count"]]:
-    """`lax.top_k`, which for one value needs no library."""
-    if count > 1:
-        return lax.top_k(values, count)
-    place = lax.argmax(values, 0, np.int32)[None]
-    return pick(values, place), place
+class _Queue(NamedTuple):
+    """Some numbers, to be taken a few at a time, the strongest first."""
+
+    left: Float[Array, " n"]  # Their strengths, which are −∞ once they have been taken.
+    strengths: Float[Array, " g"]
+    next: Int[Array, " g"]
+
+    @staticmethod
+    def of(tile: Tile, strengths: Float[Array, " n"], size: int) -> "_Queue":
+        return _Queue(strengths, *tile.strongest(strengths, size))
+
+    def popped(self, tile: Tile) -> "_Queue":
+        return _Queue.of(tile, self.left.at[self.next].set(-jnp.inf, **TRUSTED), len(self.next))
+
+    @property
+    def is_filler(self) -> Bool[Array, "g 1"]:
+        """The last group may be filled up with numbers that have been taken already."""
+        return jnp.isneginf(self.strengths)[:, None]
+
+
+class Tried(NamedTuple):
+    """The components that have been measured on a tile."""
+
+    n_slots: Int[Array, ""]
+    groups: Int[Array, "slots g"]
+    log_joint: Float[Array, "slots g c"]
+    peak: Float[Array, " c"]
+    nearest: Float[Array, " k"]  # Their true least Δ, and for the others the bound.
 
 
 def claims(terms: Terms, frame: Frame, nearest: Float[Array, "k t"]) -> Float[Array, "k t"]:
@@ -48,41 +69,41 @@ def claims(terms: Terms, frame: Frame, nearest: Float[Array, "k t"]) -> Float[Ar
 
 
 def try_components(
-    terms: Terms, frame: Frame, tile: ByProducts, nearest: Float[Array, " k"], room: Array
-) -> tuple[Int[Array, ""], Int[Array, "slots g"], Array, Float[Array, " c"], Float[Array, " k"]]:
-    """Branch and bound: tries the strongest claims first, until those left cannot matter.
+    terms: Terms, frame: Frame, tile: Tile, nearest: Float[Array, " k"], room: Array
+) -> Tried:
+    """Branch and bound: tries the strongest claims first, until those left cannot matter."""
 
-    Returns the slots used, the components in each, their log-joint, its peak for each row, and
-    `nearest` with the true Δ of those that were tried.
-    """
+    def may_matter(state: tuple[_Queue, Tried]) -> Bool[Array, ""]:
+        queue, tried = state
+        return queue.strengths[0] > tile.least(tried.peak)
 
-    def try_group(state: tuple) -> tuple:
-        left, (strongest, group), slot, groups, log_joints, peak, nearest = state
-        own, left = pick(terms, group), left.at[group].set(-jnp.inf, **TRUSTED)
+    def try_group(state: tuple[_Queue, Tried]) -> tuple[_Queue, Tried]:
+        queue, tried = state
+        own = pick(terms, queue.next)
         distance = tile.squared_distance(own)
-        # The last group may be filled up with components that have been tried already.
-        log_joint = jnp.where(jnp.isneginf(strongest)[:, None], -jnp.inf, own.at(distance))
-        return (
-            left,
-            _strongest(left, len(group)),
-            slot + 1,
-            put(groups, slot, group),
-            put(log_joints, slot, log_joint),
-            jnp.maximum(peak, largest(log_joint)),
-            nearest.at[group].set(jnp.sqrt(least_along_rows(distance)), **TRUSTED),
+        log_joint = jnp.where(queue.is_filler, -jnp.inf, own.at(distance))
+        return queue.popped(tile), Tried(
+            tried.n_slots + 1,
+            put(tried.groups, tried.n_slots, queue.next),
+            put(tried.log_joint, tried.n_slots, log_joint),
+            jnp.maximum(tried.peak, largest(log_joint)),
+            tried.nearest.at[queue.next].set(jnp.sqrt(tile.least(distance)), **TRUSTED),
         )
 
-    left = claims(terms, frame, nearest[:, None])[:, 0]
-    left = jnp.where(jnp.isnan(left), jnp.inf, left)  # Tried first, a broken component will show.
+    claimed = claims(terms, frame, nearest[:, None])[:, 0]
+    claimed = jnp.where(jnp.isnan(claimed), jnp.inf, claimed)  # Tried first, a fault will show.
     groups, peak = jnp.zeros(room.shape[:2], jnp.int32), jnp.full_like(tile.weights, -jnp.inf)
-    first = (left, _strongest(left, room.shape[1]), jnp.int32(0), groups, room, peak, nearest)
-    return lax.while_loop(lambda s: s[1][0][0] > least_along_rows(s[5]), try_group, first)[2:]
+    first = (
+        _Queue.of(tile, claimed, room.shape[1]),
+        Tried(jnp.int32(0), groups, room, peak, nearest),
+    )
+    return lax.while_loop(may_matter, try_group, first)[1]
 
 
 def add_tile(
     terms: Terms,
     frame: Frame,
-    tile: ByProducts,
+    tile: Tile,
     nearest: Float[Array, " k"],
     sums: Sums,
     scratch: Scratch,
@@ -93,7 +114,7 @@ def add_tile(
     `local` is the tile's centre, and each component's `quadratic.cancellation` about that.
     """
     n_used, groups, log_joint, peak, nearest = try_components(
-        terms, frame, tile, nearest, scratch[0]
+        terms, frame, tile, nearest, scratch.log_joint
     )
     weights = tile.weights
 
@@ -110,16 +131,20 @@ def add_tile(
     wanted, scaling = counts > weight * pick(frame.negligible, components), weights / evidence
 
     def add(moments: Moments, which: Bool[Array, " n"], size: int, measure: Callable) -> Moments:
-        def add_group(state: tuple) -> tuple:
-            left, (chosen, places), moments = state
-            own = pick(joint.reshape(-1, len(weights)), places) * scaling[None]
-            group, left = pick(components, places), left.at[places].set(0, **TRUSTED)
-            new = measure(pick(frame, group), jnp.where(chosen[:, None] > 0, own, 0))
-            into = lambda whole, part: whole.at[group].add(part, **TRUSTED)
-            return left, _strongest(left, size), jax.tree.map(into, moments, new)
+        def any_left(state: tuple[_Queue, Moments]) -> Bool[Array, ""]:
+            queue, _ = state
+            return queue.strengths[0] > -jnp.inf
 
-        first = (left := which.astype(jnp.float32), _strongest(left, size), moments)
-        return lax.while_loop(lambda state: state[1][0][0] > 0, add_group, first)[2]
+        def add_group(state: tuple[_Queue, Moments]) -> tuple[_Queue, Moments]:
+            queue, moments = state
+            own = pick(joint.reshape(-1, len(weights)), queue.next) * scaling[None]
+            group = pick(components, queue.next)
+            new = measure(pick(frame, group), jnp.where(queue.is_filler, 0, own))
+            into = lambda whole, part: whole.at[group].add(part, **TRUSTED)
+            return queue.popped(tile), jax.tree.map(into, moments, new)
+
+        queue = _Queue.of(tile, jnp.where(which, jnp.float32(0), -jnp.inf), size)
+        return lax.while_loop(any_left, add_group, (queue, moments))[1]
 
     moments, size = sums.moments, groups.shape[1]
     if local is not None:

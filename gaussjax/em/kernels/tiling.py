@@ -25,7 +25,7 @@ from gaussjax.data.statistics import Moments
 from gaussjax.distributions import queries
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.distributions.observation import Observation
-from gaussjax.em.kernels.arithmetic import ByColumns, ByPanels, ByProducts
+from gaussjax.em.kernels.arithmetic import ByBands, ByColumns, ByPanels, ByProducts, Tile
 
 # With more rows than this, their numbers would leave too few of a key's 31 bits for its place.
 _MOST_PACKED = 1 << 22
@@ -42,7 +42,7 @@ class Tiles(NamedTuple):
     nearest: Float[Array, "t k"]  # At most the least Δ from each component to the tile's rows.
 
 
-def way_for(rows: Rows, dense: bool) -> type[ByProducts]:
+def way_for(rows: Rows, dense: bool) -> type[Tile]:
     """The fastest arithmetic for tiles of these rows.
 
     Inside a program no pass can be one kernel, since `vmap` would turn its updates into scatters.
@@ -52,12 +52,14 @@ def way_for(rows: Rows, dense: bool) -> type[ByProducts]:
         return ByProducts
     if d <= machine.MOST_UNROLLED_COLUMNS:
         return ByColumns
-    return ByPanels if dense and d <= machine.MOST_PANEL_COLUMNS else ByProducts
+    if not dense:
+        return ByBands
+    return ByPanels if d <= machine.MOST_PANEL_COLUMNS else ByProducts
 
 
-def tile_size(rows: Rows, k: int, way: type[ByProducts]) -> int:
-    if way is not ByProducts:
-        return machine.singly_rows(rows.x.shape[1], rows.x.dtype.itemsize)
+def tile_size(rows: Rows, k: int, dense: bool) -> int:
+    if way_for(rows, dense).singly:
+        return machine.singly_rows(rows.x.shape[1], rows.x.dtype.itemsize, dense)
     return rows.chunk_size or machine.tile_rows(rows.x.shape[1], k)
 
 
@@ -66,7 +68,7 @@ def arrange(terms: Terms, data: blocks.Data, dense: bool) -> list[Tiles]:
     if not control.is_plain():  # A plain run has merged them already.
         data = repeats.merged_and_padded(blocks.source(data)) or data
     rows, k = blocks.source(data), len(terms.means)
-    size, terms = tile_size(rows, k, way_for(rows, dense)), control.fetched(terms)
+    size, terms = tile_size(rows, k, dense), control.fetched(terms)
     xp = namespace(terms.means)
     # A tile may span two components, so those that are neighbours in the order should be near.
     spread = terms.means.var(0) / terms.scale.variances.mean(0)
