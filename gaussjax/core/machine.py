@@ -77,8 +77,8 @@ FEWEST_COMPONENTS, TINY_WORK = 8, 1.5e6
 # heard. The second figure takes a large accelerator under a second.
 STEPS_PER_CALL, WORK_PER_CALL = 256, 1e13
 
-# A plain run on a CPU is shown to its watcher after this many, or about a tenth of a second.
-WORK_PER_LOOK = 1e10
+# A plain run on a CPU is shown to its watcher after this many, or a few tenths of a second.
+WORK_PER_LOOK = 4e10
 
 # The most steps in lanes that Python queues at once. Those beyond a run's end cost only the calls.
 STEPS_QUEUED = 8
@@ -112,8 +112,8 @@ BAND_COLUMNS = 8
 # many. With fewer, what pruning saves repays neither the sort nor more seconds of compiling.
 SUMS_WORTH_SORTING = 1400, 1e8
 
-# If over this share of the components matter to a row, nearly all of them matter to its tile.
-CROWDED_TILES = 0.4
+# If over this share of the components matter to a tile, it is faster to take them all together.
+CROWDED_TILES = 0.5
 
 # The strip of rows that the lane kernel takes if its loop is not one kernel, so as to repay some
 # thirty launches.

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gaussjax.core import machine
 from gaussjax.core.arrays import Array, namespace
@@ -68,6 +68,10 @@ class Rows:
     def map(self, function: Callable[[Array], Array]) -> "Rows":
         """Applies `function` to each array that has an entry for every row."""
         return jax.tree.map(function, replace(self, length=None))
+
+    def only_if(self, is_wanted: Bool[Array, ""]) -> "Rows":
+        """With none in use otherwise. A pass can thus be queued before Python knows the flag."""
+        return replace(self, length=self.n_in_use * is_wanted)
 
     def trimmed(self) -> "Rows":
         """Without the padding, which must be concrete."""

@@ -5,7 +5,7 @@ Python reads only a few flags. Each loop here is `update.until_done`, to roundin
 """
 
 import contextlib
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from gaussjax.data.rows import Rows
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.em import expectation, update
 from gaussjax.em.families.base import Setup
-from gaussjax.em.kernels import interface, lanes
+from gaussjax.em.kernels import interface, lanes, pruned, quadratic
 from gaussjax.em.kernels.interface import Frame, Sums
 from gaussjax.iterate import driver
 from gaussjax.iterate.stopping import Stopping
@@ -33,47 +33,73 @@ class _Plan(NamedTuple):
 
     terms: Terms
     frame: Frame
-    promising: Any = False
     memory: Any = None  # The kernels'.
-
-    @staticmethod
-    def of(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> "_Plan":
-        return _Plan(terms, frame, expectation.is_promising(terms, frame, data, memory), memory)
-
-    def takes_lanes(self, data: blocks.Data) -> bool:
-        return self.memory is None and expectation.takes_lanes(self.terms, self.frame, data)
 
 
 def until_done(
     layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
 ) -> driver.Run:
-    """By the loop that suits these rows. A run leaves the lanes once its clusters draw apart."""
-    plan = run.memory
-    if plan is None or plan.takes_lanes(data):
-        terms, frame = plan[:2] if plan else update.prepare(layout, run.state.point, data, setup)
-        plan = _Plan.of(terms, frame, data, expectation.remember(terms, frame, data))
-    loop = _in_lanes if plan.takes_lanes(data) else _by_any_kernel
-    wakes_blas = plan.frame.dense and plan.terms.means.shape[1] in machine.QUIET_BLAS
+    """By the loop that suits the model now. A run turns to pruning once its clusters draw apart."""
+    terms, frame, memory = run.memory or _Plan(
+        *update.prepare(layout, run.state.point, data, setup)
+    )
+    memory = expectation.remember(terms, frame, data) if memory is None else memory
+    in_lanes = memory is None and expectation.takes_lanes(terms, frame, data)
+    loop, plan = _in_lanes if in_lanes else _by_any_kernel, _Plan(terms, frame, memory)
+    wakes_blas = frame.dense and terms.means.shape[1] in machine.QUIET_BLAS
     # A stream runs the caller's own code, which is left its threads.
     with quiet_blas if wakes_blas and blocks.in_memory(data) else contextlib.nullcontext():
         return loop(layout, run._replace(memory=plan), data, setup, stopping, pause)
 
 
+def _passes_left(run: driver.Run, stopping: Stopping, pause: Any) -> int:
+    return int(min(pause, stopping.max_iter + 1)) - int(run.state.n_passes)
+
+
+class _Step(NamedTuple):
+    """A run between two passes, and the model for the next."""
+
+    run: driver.Run
+    is_going: Any
+    terms: Terms
+    frame: Frame
+
+
 def _by_any_kernel(
     layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
 ) -> driver.Run:
-    def follow(run: driver.Run, plan: _Plan, found: expectation.Result) -> tuple:
-        run, going = _take_in(layout, run, found, plan.frame.whiten, setup, stopping, pause)
-        following = update.prepare(layout, run.state.point, data, setup)
-        return run, going, _Plan.of(*following, data, plan.memory)
+    def follow(step: _Step, found: expectation.Result) -> _Step:
+        run, going = _take_in(layout, step.run, found, step.frame.whiten, setup, stopping, pause)
+        return _Step(run, going, *update.prepare(layout, run.state.point, data, setup))
 
-    run, going, plan = run._replace(memory=None), True, run.memory
-    while going:
-        terms, frame, promising, memory = plan
-        then = partial(follow, run, plan)
-        (run, going, plan), memory = expectation.expect(terms, frame, data, memory, promising, then)
-        plan = plan._replace(memory=memory)
-    return to_host(run)._replace(memory=plan)
+    terms, frame, memory = run.memory
+    step = _Step(run._replace(memory=None), True, terms, frame)
+    overlap = expectation.may_overlap(terms, frame, data) and not pruned.leads(terms, frame, data)
+    while step.is_going:
+        if overlap and expectation.is_promising(step.terms, step.frame):
+            n_left = _passes_left(step.run, stopping, pause)
+            step = _while_accurate(follow, step, data, n_left)
+        if step.is_going:
+            then = partial(follow, step)
+            step, memory = expectation.expect(step.terms, step.frame, data, memory, False, then)
+    return to_host(step.run)._replace(memory=_Plan(step.terms, step.frame, memory))
+
+
+def _while_accurate(follow: Callable, step: _Step, data: blocks.Data, n_left: int) -> _Step:
+    """Steps by the quadratic kernel. Each is queued before Python looks at the one before it."""
+
+    def queue(step: _Step, is_wanted: Any) -> tuple[Bool[Array, ""], _Step]:
+        found, _ = quadratic.expect(step.terms, step.frame, data, None, is_wanted)
+        return found.accurate, follow(step, found[:2])
+
+    queued = None
+    while step.is_going:
+        (accurate, after), n_left = queued or queue(step, np.True_), n_left - 1
+        queued = queue(after, accurate & after.is_going) if n_left > 0 else None
+        if not accurate:
+            break
+        step = after
+    return step
 
 
 @control.piece(0, fetch=False)
@@ -110,11 +136,11 @@ def _in_lanes(
     they are wanted, since its first calls after a pass find the caches cold, and take far longer.
     """
     queued = _Queued(run.memory.terms, run.memory.frame, np.True_, np.int32(1))
-    run, last = run._replace(memory=None), min(pause, stopping.max_iter + 1)
+    run = run._replace(memory=None)
     while queued.is_wanted:
-        made = int(run.state.n_passes)
         # Many runs end within a few steps, so few are queued at first.
-        for _ in range(max(min(last - made, machine.STEPS_QUEUED, 2 + made), 1)):
+        most = min(machine.STEPS_QUEUED, 2 + int(run.state.n_passes))
+        for _ in range(max(min(_passes_left(run, stopping, pause), most), 1)):
             sums = blocks.summed(partial(_sums, queued), data)
             run, queued = _conclude(layout, run, queued, sums, setup, stopping, pause)
     return to_host(run)._replace(memory=_Plan(queued.terms, queued.frame))
@@ -122,9 +148,7 @@ def _in_lanes(
 
 @control.piece(fetch=False, hot=True)
 def _sums(queued: _Queued, rows: Rows) -> Sums:
-    """A pass that is not wanted reads no row."""
-    rows = replace(rows, length=rows.n_in_use * queued.is_wanted)
-    return lanes.sums(queued.terms, queued.frame, rows, True)
+    return lanes.sums(queued.terms, queued.frame, rows.only_if(queued.is_wanted), True)
 
 
 @control.piece(0, fetch=False)

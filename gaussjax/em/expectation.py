@@ -76,25 +76,16 @@ def takes_lanes(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
     return _on_cpu(terms, frame, data) is lanes
 
 
-def _may_overlap(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
-    """Whether the quadratic kernel could be the fastest."""
+def may_overlap(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
+    """Whether the quadratic kernel could be the fastest, to judge by the shapes."""
     suits = quadratic.suits(terms, frame, blocks.like(data).complete)
     return suits and _repays(terms, frame, data) and not takes_lanes(terms, frame, data)
 
 
-def is_promising(
-    terms: Terms, frame: Frame, data: blocks.Data, memory: Any
-) -> Bool[Array, ""] | bool:
-    """Whether to try the quadratic kernel on this model. It is `False` if the shapes say so."""
-    has_rival = memory is not None and frame.dense and pruned.may_lead(terms, frame, data)
-    return _may_overlap(terms, frame, data) and _is_promising(has_rival, terms, frame)
-
-
-@control.piece(0, fetch=False)
-def _is_promising(has_rival: bool, terms: Terms, frame: Frame) -> Bool[Array, ""]:
-    """`has_rival` is whether pruning is the faster, if there is anything to pass over."""
+@control.piece()
+def is_promising(terms: Terms, frame: Frame) -> Bool[Array, ""]:
+    """Whether to try it on this model."""
     near = quadratic.is_promising(lax.stop_gradient(terms))
-    near = near & pruned.is_crowded(terms, frame) if has_rival else near
 
     def on_accelerator() -> Any:
         """It must store the features, and so does better with either kernel of its own."""
@@ -111,8 +102,7 @@ def remember(terms: Terms, frame: Frame, data: blocks.Data) -> Any:
     kernel = _on_cpu(terms, frame, data)
     if kernel is lanes and not control.is_plain():  # A plain run has merged them already.
         return repeats.merged_and_padded(blocks.source(data))
-    may_lead = kernel is lanes and pruned.may_lead(terms, frame, data)
-    sorts = kernel is pruned or (may_lead and not pruned.is_crowded(terms, frame))
+    sorts = kernel is pruned or (kernel is lanes and pruned.leads(terms, frame, data))
     return pruned.init(terms, frame, data) if sorts else None
 
 
@@ -121,13 +111,13 @@ def expect(
     frame: Frame,
     data: blocks.Data,
     memory: Any = None,
-    promising: Any = None,
+    tries_quadratic: bool = True,
     then: Callable[[Result], Any] = control.fetched,
 ) -> tuple[Any, Any]:
     """The statistics and the log-likelihood, and what the kernels keep for the next pass.
 
     Args:
-        promising: `is_promising`, if it is known. With `False`, the memory is brought up to date.
+        tries_quadratic: If not, the memory is sure to be brought up to date.
         then: What is made of the statistics and the log-likelihood. A plain call applies it to
             each attempt before it looks at the accuracy, so that it is queued behind the pass.
     """
@@ -137,10 +127,9 @@ def expect(
         return control.fetched(found), following
 
     tried: Any = None if control.is_plain() else _nothing(terms, frame, data), None
-    promising = is_promising(terms, frame, data, memory) if promising is None else promising
-    if promising is not False:
+    if tries_quadratic and may_overlap(terms, frame, data):
         attempt = lambda: begun(quadratic.expect(terms, frame, data, None)[0])
-        tried = control.when(promising, attempt, tried)
+        tried = control.when(is_promising(terms, frame), attempt, tried)
 
     def measure(state: tuple) -> tuple:
         old, _, memory, attempt = state

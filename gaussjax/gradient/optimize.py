@@ -157,7 +157,9 @@ def _survey(mixture: Mixture, rows: Rows, remembers: bool) -> tuple[Float[Array,
     terms = mixture.terms()
     frame = Frame.of(terms, mixture.structure)
     memory = expectation.remember(terms, frame, rows) if remembers else None
-    (_, log_likelihood), memory = expectation.expect(terms, frame, rows, memory, promising=False)
+    (_, log_likelihood), memory = expectation.expect(
+        terms, frame, rows, memory, tries_quadratic=False
+    )
     return log_likelihood, memory
 
 

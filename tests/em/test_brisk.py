@@ -6,6 +6,7 @@ import pytest
 import gaussjax as gj
 from gaussjax.core import machine
 from gaussjax.em import brisk, update
+from gaussjax.em.kernels import quadratic
 from tests.helpers import close, from_labels, overlapping
 
 X, _ = overlapping(n=20_000)
@@ -61,6 +62,33 @@ def test_the_other_kernels_stop_at_the_same_step_too(
     assert set(ran) == {kernel}
     monkeypatch.setattr(brisk, "until_done", update.until_done)
     close(ours, run())
+
+
+def test_a_quadratic_pass_that_is_queued_in_vain_reads_no_row(monkeypatch, cpu, x64):
+    counts, expect = [], quadratic.expect
+
+    def watch(*arguments):
+        found = expect(*arguments)
+        counts.append(round(float(found[0].statistics.count.sum())))
+        return found
+
+    monkeypatch.setattr(quadratic, "expect", watch)
+    fit = gj.run_em(start(), X, 500, 1e-2, chunk_size=500)
+    assert fit.converged
+    assert counts == [len(X)] * (int(fit.n_iter) + 1) + [0]
+
+
+def test_a_run_drops_the_quadratic_passes_from_the_first_that_is_inaccurate(monkeypatch, ran):
+    x = np.float32(np.vstack([X, X[:9000] + np.array([1e4, 0, 0])]))
+    broad = gj.Mixture.from_covariances(
+        [0.5, 0.5], [[3e3, 0, 0], [7e3, 0, 0]], [2e7 * np.eye(3)] * 2
+    )
+    run = lambda: gj.run_em(broad, x, 12, 0.0, chunk_size=500)
+    ours = run()
+    assert (ran[:3], ran[-1]) == (["quadratic"] * 3, "pruned")
+    close(ours.mixture.covariances[1], np.cov(x[len(X) :].T, bias=True), 1e-4)
+    monkeypatch.setattr(brisk, "until_done", update.until_done)
+    close(ours.mixture, run().mixture, 1e-5)
 
 
 def test_lanes_queue_nothing_past_the_last_step(rows_read, x64):

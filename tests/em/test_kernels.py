@@ -271,11 +271,20 @@ class TestARunThatCouldPruneSingly:
         monkeypatch.setattr(machine, "SUMS_WORTH_SORTING", (0, 0))
 
     @pytest.mark.parametrize(
-        ("k", "spread", "kernel"),
-        [(9, 1, "lanes, briskly"), (9, 300, "pruned"), (33, 1, "quadratic"), (33, 7, "pruned")],
+        ("d", "k", "covariance", "spread", "kernel"),
+        [
+            (4, 9, "full", 1, "lanes, briskly"),
+            (4, 9, "full", 300, "pruned"),
+            (4, 33, "full", 1, "quadratic"),
+            (4, 33, "full", 7, "pruned"),
+            (50, 17, "diag", 1, "quadratic"),  # Few matter to a typical row, but most to a tile.
+            (50, 17, "diag", 2, "pruned"),
+        ],
     )
-    def test_does_so_unless_most_components_matter_to_a_row(self, k, spread, kernel, ran, x64):
-        m, x = scattered(4, k, "full", spread)
+    def test_does_so_unless_most_components_matter_to_a_tile(
+        self, d, k, covariance, spread, kernel, ran, x64
+    ):
+        m, x = scattered(d, k, covariance, spread)
         assert quadratic.is_promising(m.terms()) == (spread < 300)
         fit = gj.run_em(m, x, 3)
         assert ran == [kernel] * 4

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float
 
 from gaussjax.core import control, linalg
 from gaussjax.core.arrays import Array
 from gaussjax.core.fusion import stored
-from gaussjax.core.numerics import exp_relative, normalise, safe_divide
+from gaussjax.core.numerics import exp_relative, largest, normalise, safe_divide
 from gaussjax.core.pytree import pytree, static
 from gaussjax.covariance import whitening
 from gaussjax.covariance.storage import Storage
@@ -28,6 +29,9 @@ _FARTHEST_ORIGIN = 4
 # A component that takes less than this much of its expected share may have been denied a part that
 # matters, and so the pass is repeated.
 _LEAST_TAKEN = 1e-3
+
+# A typical row is taken from the component at each of these quantiles of the shares.
+_QUANTILES = (np.arange(64) + 0.5) / 64
 
 
 @pytree
@@ -141,12 +145,18 @@ def sparse_expectation(sums: Sums, frame: Frame) -> Expectation:
     return found._replace(accurate=found.accurate & served)
 
 
-@control.piece()
-def crowding(terms: Terms, frame: Frame) -> Float[Array, ""]:
-    """The share of the components that matter to a row, judged at a typical row of each."""
-    log_joint = terms.at(terms.squared_distance(terms.means.T) + terms.means.shape[1])
-    matters = normalise(log_joint)[0] > frame.negligible[:, None]
-    return (matters.mean(0, dtype=log_joint.dtype) * frame.shares).sum()
+@control.piece(2)
+def crowding(terms: Terms, frame: Frame, reach: float = 0) -> Float[Array, ""]:
+    """The share of the components that matter to a row, judged at a few that are typical.
+
+    Each may be moved `reach` deviations towards each component, as some row in its tile will be.
+    """
+    d, quantiles = terms.means.shape[1], _QUANTILES.astype(frame.shares.dtype)
+    owners = jnp.searchsorted(frame.shares.cumsum(), quantiles, method="compare_all")
+    apart = terms.squared_distance(terms.means[owners].T)
+    own = largest(terms.at(apart + d))
+    relative = terms.at(apart - 2 * reach * apart**0.5 + d) - own[None]
+    return (relative > jnp.log(frame.negligible)[:, None]).mean(dtype=apart.dtype)
 
 
 def assign(

@@ -42,6 +42,9 @@ _THINNEST = 1e3
 # this. Their rounding is bounded beside the old variances, and so is small beside the new.
 _STEADY = 0.5
 
+# Of a tile's several hundred rows, one lies about this many deviations out in any direction.
+_TILE_REACH = 3
+
 
 class Memory(NamedTuple):
     """What one pass leaves for the next."""
@@ -60,35 +63,33 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
     return terms.is_gaussian and plain and same_shape and not low_rank and len(terms.means) > 1
 
 
-def may_lead(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
-    """Whether a plain run would beat the lane and quadratic kernels, if it is not `is_crowded`."""
+def leads(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
+    """Whether this kernel would beat the lane and quadratic ones, as only a plain run's can."""
     rows, (k, d) = blocks.like(data), terms.means.shape
     singly = tiling.way_for(rows, frame.dense).singly
-    if not (singly and suits(terms, frame, rows) and _can_sort(data)):
+    if not (singly and suits(terms, frame, rows) and _can_sort(terms, frame, data)):
         return False
     sums, (for_each_row, in_all) = k * features.count(d, frame.dense), machine.SUMS_WORTH_SORTING
-    return sums > for_each_row and sums * len(blocks.source(data)) > in_all
+    repays = sums > for_each_row and sums * len(blocks.source(data)) > in_all
+    return repays and bool(crowding(terms, frame, _TILE_REACH) <= machine.CROWDED_TILES)
 
 
-def is_crowded(terms: Terms, frame: Frame) -> Bool[Array, ""]:
-    return crowding(terms, frame) > machine.CROWDED_TILES
-
-
-def _can_sort(data: blocks.Data) -> bool:
-    return isinstance(data, Rows) or data.source is not None
+def _can_sort(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
+    """Whether all the rows are at hand, and a sorted copy of them is within the budget."""
+    if isinstance(data, blocks.Blocks) and data.source is None:
+        return False
+    rows, (k, d) = blocks.source(data), terms.means.shape
+    for_each_row = d + 1 + (k + d * d * frame.dense) / tiling.tile_size(rows, k, frame.dense)
+    return len(rows) * for_each_row * rows.x.dtype.itemsize <= machine.SORTED_COPY_BYTES
 
 
 def init(terms: Terms, frame: Frame, data: blocks.Data) -> Memory | None:
     """A memory that is due for a sort, or None where there is to be no sorted copy."""
-    if not _can_sort(data):
-        return None
-    rows, (k, d) = blocks.source(data), terms.means.shape
-    size = tiling.tile_size(rows, k, frame.dense)
-    for_each_row = d + 1 + (k + d * d * frame.dense) / size
-    if len(rows) * for_each_row * rows.x.dtype.itemsize > machine.SORTED_COPY_BYTES:
+    if not _can_sort(terms, frame, data):
         return None
     if control.is_plain():
         return Memory([], terms, np.inf, 0.0)
+    rows = blocks.source(data)
     tiles = jax.eval_shape(partial(tiling.arrange, dense=frame.dense), terms, rows)
     return Memory(optax.tree.zeros_like(tiles), terms, *jnp.array([np.inf, 0], rows.x.dtype))
 

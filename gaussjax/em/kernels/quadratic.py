@@ -102,9 +102,12 @@ def cancellation(
     return (offsets + (precisions * variances).sum(1, keepdims=True)) / _limit(variances.shape[1])
 
 
-def expect(terms: Terms, frame: Frame, data: blocks.Data, memory: Any) -> tuple[Expectation, Any]:
+def expect(
+    terms: Terms, frame: Frame, data: blocks.Data, memory: Any, is_wanted: Any = None
+) -> tuple[Expectation, Any]:
+    """`is_wanted` is as for `Rows.only_if`."""
     axes, local, coefficients = _coefficients(terms, frame.dense)
-    of_block = lambda block: _sums(axes, coefficients, block, frame.dense)
+    of_block = lambda block: _sums(axes, coefficients, block, frame.dense, is_wanted)
     return _expectation(local, frame, axes, *blocks.summed(of_block, data)), memory
 
 
@@ -126,7 +129,7 @@ def _coefficients(terms: Terms, dense: bool) -> tuple[_Axes, Terms, Float[Array,
 
 @control.piece(3, fetch=False, hot=True)
 def _sums(
-    axes: _Axes, coefficients: Float[Array, "k f"], rows: Rows, dense: bool
+    axes: _Axes, coefficients: Float[Array, "k f"], rows: Rows, dense: bool, is_wanted: Any
 ) -> tuple[Float[Array, "f k"], Float[Array, ""]]:
     (k, size), one_core = coefficients.shape, rows.length is not None and machine.is_cpu()
     parts = machine.feature_parts(size) if one_core else [slice(None)]
@@ -145,6 +148,7 @@ def _sums(
     floats = (size + 2 * k, 2 * size + 2 * k)  # An accelerator may pad the features, in a copy.
     widest = machine.TINY_ROW if axes.whiten else machine.NARROW_ROW  # Its product transposes.
     on_cpu = machine.ONE_CORE if one_core else budget
+    rows = rows if is_wanted is None else rows.only_if(is_wanted)
     sums, log_likelihood = fold_rows(of_chunk, rows, floats, widest=widest, on_cpu=on_cpu)
     return jnp.vstack(sums), log_likelihood
 
