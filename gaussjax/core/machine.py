@@ -209,11 +209,13 @@ def feature_parts(size: int) -> list[slice]:
 
 
 def fits_lanes(k: int, n_features: int, sums_each: int, dense: bool, plain: bool) -> bool:
-    """Whether the lane kernel beats products. Inside a program, only those have all the cores."""
-    most_sums = 2400 if sums_each <= 100 else 0
+    """Whether the lane kernel beats products, which gain more from each further sum."""
+    few_enough = 32  # Bayes' rule is unrolled over the components.
+    most_sums = 2400 if sums_each <= 100 else 0  # In memory, the lanes must stay in the cache.
     if dense and n_features <= MOST_UNROLLED_COLUMNS and sums_in_registers(plain):
+        # Inside a program only products have all the cores, so they win sooner.
         most_sums = max(most_sums, 5000 if plain else 1000)
-    return k <= 32 and k * sums_each <= most_sums
+    return k <= few_enough and k * sums_each <= most_sums
 
 
 def strip_rows(plain: bool) -> int:

@@ -3,9 +3,13 @@
 `ByProducts` serves a group of components at a time, by a library's products. The others serve them
 singly, in elementwise loops alone, so that `fusion.as_one_kernel` can hold the whole pass. They
 also skip the zeros of a triangular factor, and half of a symmetric scatter.
+
+Whitened sums whiten a tile again. To keep the residuals behind each Δ² would take a copy of the
+tile for every component, and those would leave the cache.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, ClassVar, Self
@@ -46,6 +50,10 @@ class Tile:
 
     def sums(self, frame: Frame, shares: Float[Array, "g c"]) -> Any:
         raise NotImplementedError
+
+    def kept(self, compute: Callable[[], Array]) -> Array:
+        """`compute()`, for a value that several loops read."""
+        return stored(self.always, compute)
 
     def relative(self, log_joint: Float[Array, "g c"], peak: Float[Array, " c"]) -> Array:
         return exp_relative_quickly(self.always, log_joint, peak)
@@ -90,6 +98,9 @@ class ByProducts(Tile):
     def sums(self, frame: Frame, shares: Float[Array, "g c"]) -> Moments:
         return frame.moments(self.x[None], shares)
 
+    def kept(self, compute: Callable[[], Array]) -> Array:
+        return compute()
+
     def relative(self, log_joint: Float[Array, "g c"], peak: Float[Array, " c"]) -> Array:
         return exp_relative(log_joint, peak)
 
@@ -107,12 +118,11 @@ class ByColumns(Tile):
 
     def squared_distance(self, terms: Terms) -> Float[Array, "1 c"]:
         given = terms.whiten, self.x, terms.means
-        return stored(self.always, lambda: whitening.elementwise_distance(*given))
+        return self.kept(lambda: whitening.elementwise_distance(*given))
 
     def sums(self, frame: Frame, shares: Float[Array, "1 c"]) -> Float[Array, "1 f"]:
-        residuals = frame.each_residual(self.always, self.x)
-        found = features.summed(frame.dense, stored(self.always, lambda: shares), residuals)
-        return stored(self.always, lambda: found).T
+        found = features.summed(frame.dense, shares, frame.each_residual(self.always, self.x))
+        return self.kept(lambda: found).T  # Otherwise they would be added in one by one.
 
     @staticmethod
     def no_sums(frame: Frame) -> Float[Array, "k f"]:
@@ -128,11 +138,9 @@ class ByBands(Tile):
     """For wide rows and diagonal covariances. Its sums are those of φ for each band of columns."""
 
     def squared_distance(self, terms: Any) -> Float[Array, "1 c"]:
-        return stored(self.always, lambda: terms.whiten.by_bands(self.x[None], terms.means))
+        return self.kept(lambda: terms.whiten.by_bands(self.x[None], terms.means))
 
     def sums(self, frame: Frame, shares: Float[Array, "1 c"]) -> Float[Array, "1 b f"]:
-        shares = stored(self.always, lambda: shares)
-
         def of_band(first: Int[Array, ""]) -> Float[Array, " f"]:
             numbers = [first + i for i in range(machine.BAND_COLUMNS)]
             residuals = [pick(self.x, n) - pick(frame.origins[0], n) for n in numbers]
@@ -157,33 +165,33 @@ class ByPanels(Tile):
     def squared_distance(self, terms: Any) -> Float[Array, "1 c"]:
         squares = lambda panel: whitening.squared_length(jnp.split(panel, len(panel)))
         panels = partial(self._whitened, terms.whiten.matrix[0], terms.means[0])
-        return stored(self.always, lambda: reduce(lax.add, map(squares, panels())))
+        return self.kept(lambda: reduce(lax.add, map(squares, panels())))
 
     def _whitened(self, matrix: Float[Array, "d d"], origin: Float[Array, " d"]) -> list[Array]:
         """W (x − origin). Each panel of columns adds to its own entries and to all those below."""
         d, count = len(origin), -(-len(origin) // machine.PANEL_COLUMNS)
 
         def add_panel(a: int, b: int, so_far: Array | None) -> Float[Array, "rest c"]:
-            residuals = stored(self.always, lambda: self.x[a:b] - origin[a:b, None])
+            residuals = self.kept(lambda: self.x[a:b] - origin[a:b, None])
             entries, columns = jnp.split(matrix[a:, a:b], b - a, 1), jnp.split(residuals, b - a)
             part = reduce(lax.add, map(lax.mul, entries, columns))
             return part if so_far is None else so_far[a - d :] + part
 
         panels, so_far = [], None
         for a, b in itertools.pairwise(d * i // count for i in range(count + 1)):
-            so_far = stored(self.always, partial(add_panel, a, b, so_far))
+            so_far = self.kept(partial(add_panel, a, b, so_far))
             panels.append(so_far[: b - a])
         return panels
 
     def sums(self, frame: Any, shares: Float[Array, "1 c"]) -> Moments:
-        origin, shares = frame.origins[0], stored(self.always, lambda: shares)
+        origin = frame.origins[0]
 
         def measure() -> Float[Array, "d c"]:
             if not frame.whiten:
                 return self.x - origin[:, None]
             return jnp.concatenate(self._whitened(frame.whiten.matrix[0], origin))
 
-        residuals = stored(self.always, measure)
+        residuals = self.kept(measure)
 
         def of_block(corner: Int[Array, "2"]) -> Float[Array, " s"]:
             down, across = (

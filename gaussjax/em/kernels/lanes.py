@@ -66,7 +66,7 @@ def sums(terms: Terms, frame: Frame, rows: Rows, plain: bool) -> Sums:
     count = math.isqrt(len(rows) // size) if in_registers else _ROWS_IN_LANES // size
     run = partial(_of_run, size, count, in_registers)
     run = partial(as_one_kernel, run) if machine.compiles_loops_whole(plain) else run
-    at_means = control.for_any((frame.origins != terms.means).any()) == 0
+    at_means = frame.whiten and control.for_any((frame.origins != terms.means).any()) == 0
 
     def add_run(number: Array, total: tuple) -> tuple:
         moments, log_likelihood = run(number, terms, frame, at_means, rows)

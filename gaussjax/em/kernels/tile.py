@@ -137,9 +137,10 @@ def add_tile(
 
         def add_group(state: tuple[_Queue, Moments]) -> tuple[_Queue, Moments]:
             queue, moments = state
-            own = pick(joint.reshape(-1, len(weights)), queue.next) * scaling[None]
+            own = lambda: pick(joint.reshape(-1, len(weights)), queue.next) * scaling[None]
+            shares = tile.kept(lambda: jnp.where(queue.is_filler, 0, own()))
             group = pick(components, queue.next)
-            new = measure(pick(frame, group), jnp.where(queue.is_filler, 0, own))
+            new = measure(pick(frame, group), shares)
             into = lambda whole, part: whole.at[group].add(part, **TRUSTED)
             return queue.popped(tile), jax.tree.map(into, moments, new)
 
