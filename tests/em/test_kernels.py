@@ -14,6 +14,7 @@ from sklearn.mixture import GaussianMixture
 import gaussjax as gj
 from gaussjax.core import machine
 from gaussjax.core.arrays import to_host
+from gaussjax.core.pytree import take
 from gaussjax.covariance import structures, whitening
 from gaussjax.covariance.storage import Cholesky
 from gaussjax.data import blocks, repeats
@@ -253,6 +254,18 @@ def test_whitened_sums_equal_the_centred_kernels_about_any_origin(kernel, d, eac
         found, memory = kernel.expect(terms, frame, data, memory)
         close(found[:2], expected[:2])
         frame = frame.around(expected.statistics)
+
+
+@pytest.mark.parametrize(("d", "covariance"), [(3, "full"), (27, "diag")])
+def test_a_batch_of_programs_prunes_in_one_kernel(d, covariance, monkeypatch, cpu, x64):
+    monkeypatch.setattr(machine, "sums_in_registers", lambda _: True)  # As it is with one device.
+    m, x = scattered(d, 5, covariance, 1, 3002)
+    frame, both = Frame.of(terms := m.terms(), m.structure), x.reshape(2, -1, d)
+    run = lambda x: pruned.expect(terms, frame, Rows(x), pruned.init(terms, frame, Rows(x)))[0]
+    program = jax.jit(jax.vmap(run)).lower(both).compile()
+    assert 'inlineable="false"' in program.as_text()
+    for member, rows in enumerate(both):
+        assert_scipys(*take(program(both)[:2], member), m, rows)
 
 
 @given(st.integers(1, 13), st.booleans())

@@ -25,6 +25,7 @@ from gaussjax.core.fusion import largest_in_registers, stored, sum_in_registers,
 from gaussjax.core.numerics import exp_relative, exp_relative_quickly, least_along_rows
 from gaussjax.core.pytree import pick
 from gaussjax.covariance import whitening
+from gaussjax.data.rows import Rows
 from gaussjax.data.statistics import Moments
 from gaussjax.distributions.log_joint import Terms
 from gaussjax.em.kernels import features
@@ -40,6 +41,11 @@ class Tile:
     always: Any = True  # As for `stored`.
 
     singly: ClassVar[bool] = True
+
+    @staticmethod
+    def size(rows: Rows, k: int, dense: bool) -> int:
+        """How many of these rows make a tile."""
+        return machine.singly_rows(rows.x.shape[1], rows.x.dtype.itemsize, dense)
 
     @classmethod
     def at(cls, x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> Self:
@@ -87,6 +93,10 @@ class ByProducts(Tile):
 
     singly = False
     least, strongest = staticmethod(least_along_rows), staticmethod(lax.top_k)
+
+    @staticmethod
+    def size(rows: Rows, k: int, dense: bool) -> int:
+        return rows.chunk_size or machine.tile_rows(rows.x.shape[1], k)
 
     @classmethod
     def at(cls, x: Float[Array, "t d c"], weights: Float[Array, "t c"], number: Array) -> Self:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Bool, Float, Int
 
 from gaussjax.core import control, linalg, machine
@@ -64,9 +65,12 @@ def suits(terms: Terms, frame: Frame, rows: Rows) -> bool:
 
 
 def leads(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
-    """Whether this kernel would beat the lane and quadratic ones, as only a plain run's can."""
+    """Whether this kernel would beat the lane and quadratic ones.
+
+    Inside a program it has one core, and the quadratic kernel has them all.
+    """
     rows, (k, d) = blocks.like(data), terms.means.shape
-    singly = tiling.way_for(rows, frame.dense).singly
+    singly = control.is_plain() and tiling.way_for(rows, frame.dense).singly
     if not (singly and suits(terms, frame, rows) and _can_sort(terms, frame, data)):
         return False
     sums, (for_each_row, in_all) = k * features.count(d, frame.dense), machine.SUMS_WORTH_SORTING
@@ -79,7 +83,8 @@ def _can_sort(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
     if isinstance(data, blocks.Blocks) and data.source is None:
         return False
     rows, (k, d) = blocks.source(data), terms.means.shape
-    for_each_row = d + 1 + (k + d * d * frame.dense) / tiling.tile_size(rows, k, frame.dense)
+    size = tiling.way_for(rows, frame.dense).size(rows, k, frame.dense)
+    for_each_row = d + 1 + (k + d * d * frame.dense) / size
     return len(rows) * for_each_row * rows.x.dtype.itemsize <= machine.SORTED_COPY_BYTES
 
 
@@ -151,8 +156,8 @@ def _sums_of_tiles(
         owns.any(), lambda: _owned(terms, frame, tiles, owns), _no_sums(ByProducts, frame)
     )
     local, visit = None, partial(_visit, way)
-    if way.singly:
-        visit = partial(as_one_kernel, visit)
+    if way.singly:  # Batched, its updates would be scatters, which one kernel cannot hold.
+        visit = sequential_vmap(partial(as_one_kernel, visit))
     elif not frame.dense or d <= machine.TINY_ROW:  # Otherwise the features cost too much.
         local = tiles.centres, _cancellation(terms, change, tiles, to_centres).T
     rows = tiles.x, tiles.weights
@@ -213,7 +218,7 @@ def _owned(terms: Terms, frame: Frame, tiles: Tiles, owns: Bool[Array, "k t"]) -
 @control.piece(fetch=False, hot=True)
 def _sums_as_they_lie(terms: Terms, frame: Frame, rows: Rows) -> Sums:
     """With no sort there are no bounds. The sums still leave out whoever takes no share."""
-    size = min(tiling.tile_size(rows, len(terms.means), frame.dense), len(rows))
+    size = min(ByProducts.size(rows, len(terms.means), frame.dense), len(rows))
     unknown = jnp.zeros_like(terms.offsets)
 
     def visit(number: Array, state: tuple[Sums, Scratch]) -> tuple[Sums, Scratch]:

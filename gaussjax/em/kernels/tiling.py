@@ -43,12 +43,9 @@ class Tiles(NamedTuple):
 
 
 def way_for(rows: Rows, dense: bool) -> type[Tile]:
-    """The fastest arithmetic for tiles of these rows.
-
-    Inside a program no pass can be one kernel, since `vmap` would turn its updates into scatters.
-    """
-    d, plain = rows.x.shape[1], control.is_plain() and rows.chunk_size is None
-    if not (plain and machine.sums_in_registers(True)):
+    """The fastest arithmetic for tiles of these rows."""
+    d = rows.x.shape[1]
+    if rows.chunk_size is not None or not machine.sums_in_registers(control.is_plain()):
         return ByProducts
     if d <= machine.MOST_UNROLLED_COLUMNS:
         return ByColumns
@@ -57,18 +54,12 @@ def way_for(rows: Rows, dense: bool) -> type[Tile]:
     return ByPanels if d <= machine.MOST_PANEL_COLUMNS else ByProducts
 
 
-def tile_size(rows: Rows, k: int, dense: bool) -> int:
-    if way_for(rows, dense).singly:
-        return machine.singly_rows(rows.x.shape[1], rows.x.dtype.itemsize, dense)
-    return rows.chunk_size or machine.tile_rows(rows.x.shape[1], k)
-
-
 def arrange(terms: Terms, data: blocks.Data, dense: bool) -> list[Tiles]:
     """Sorts the rows by their best component, and then by how far they lie from it."""
     if not control.is_plain():  # A plain run has merged them already.
         data = repeats.merged_and_padded(blocks.source(data)) or data
     rows, k = blocks.source(data), len(terms.means)
-    size, terms = tile_size(rows, k, dense), control.fetched(terms)
+    size, terms = way_for(rows, dense).size(rows, k, dense), control.fetched(terms)
     xp = namespace(terms.means)
     # A tile may span two components, so those that are neighbours in the order should be near.
     spread = terms.means.var(0) / terms.scale.variances.mean(0)
