@@ -34,7 +34,10 @@ from gaussjax.em.kernels.interface import Frame
 
 @dataclass
 class Tile:
-    """A tile's rows. Its `sums` may be in a form of its own, until the pass ends."""
+    """A tile's rows, and what the ways that serve components singly have in common.
+
+    A way's `sums` may be in a form of its own, until the pass ends.
+    """
 
     x: Any
     weights: Float[Array, " c"]
@@ -92,7 +95,6 @@ class ByProducts(Tile):
     """For any rows, in any program."""
 
     singly = False
-    least, strongest = staticmethod(least_along_rows), staticmethod(lax.top_k)
 
     @staticmethod
     def size(rows: Rows, k: int, dense: bool) -> int:
@@ -116,6 +118,14 @@ class ByProducts(Tile):
 
     def weighted_sum(self, values: Float[Array, "g c"]) -> Float[Array, " g"]:
         return linalg.matvec(values, self.weights)
+
+    @staticmethod
+    def least(values: Float[Array, "*g c"]) -> Float[Array, " *g"]:
+        return least_along_rows(values)
+
+    @staticmethod
+    def strongest(values: Float[Array, " n"], count: int) -> tuple[Array, Int[Array, " count"]]:
+        return lax.top_k(values, count)
 
 
 class ByColumns(Tile):
