@@ -4,7 +4,7 @@ Vectors come as columns, (..., D, C), so that small D still fills the vector lan
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import jax
@@ -96,10 +96,10 @@ class Scaling(Whitener):
         if x.shape[-1] <= machine.SMALL_CHUNK_ROWS:  # So few would not repay compiling the terms.
             return super().squared_distance(x, means)
 
-        on_accelerator = partial(
-            self._by_bands, x, means, machine.FUSED_TERMS[1], _launch_by_launch
+        return lax.platform_dependent(
+            cpu=lambda: self.by_bands(x, means),
+            default=lambda: self._by_bands(x, means, machine.FUSED_TERMS[1], _launch_by_launch),
         )
-        return lax.platform_dependent(cpu=partial(self.by_bands, x, means), default=on_accelerator)
 
     def by_bands(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
         """Δ² in a CPU's elementwise loops, each of which takes a band of the columns."""

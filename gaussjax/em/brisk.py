@@ -40,9 +40,8 @@ def until_done(
     layout: Layout, run: driver.Run, data: blocks.Data, setup: Setup, stopping: Stopping, pause: Any
 ) -> driver.Run:
     """By the loop that suits the model now. A run turns to pruning once its clusters draw apart."""
-    terms, frame, memory = run.memory or _Plan(
-        *update.prepare(layout, run.state.point, data, setup)
-    )
+    plan = run.memory or _Plan(*update.prepare(layout, run.state.point, data, setup))
+    terms, frame, memory = plan
     memory = expectation.remember(terms, frame, data) if memory is None else memory
     in_lanes = memory is None and expectation.takes_lanes(terms, frame, data)
     loop, plan = _in_lanes if in_lanes else _by_any_kernel, _Plan(terms, frame, memory)

@@ -103,9 +103,9 @@ def cancellation(
 
 
 def expect(
-    terms: Terms, frame: Frame, data: blocks.Data, memory: Any, is_wanted: Any = None
+    terms: Terms, frame: Frame, data: blocks.Data, memory: Any, is_wanted: Any = np.True_
 ) -> tuple[Expectation, Any]:
-    """`is_wanted` is as for `Rows.only_if`."""
+    """A CPU's blocks are read only if the pass `is_wanted`."""
     axes, local, coefficients = _coefficients(terms, frame.dense)
     of_block = lambda block: _sums(axes, coefficients, block, frame.dense, is_wanted)
     return _expectation(local, frame, axes, *blocks.summed(of_block, data)), memory
@@ -148,7 +148,7 @@ def _sums(
     floats = (size + 2 * k, 2 * size + 2 * k)  # An accelerator may pad the features, in a copy.
     widest = machine.TINY_ROW if axes.whiten else machine.NARROW_ROW  # Its product transposes.
     on_cpu = machine.ONE_CORE if one_core else budget
-    rows = rows if is_wanted is None else rows.only_if(is_wanted)
+    rows = rows.only_if(is_wanted) if one_core else rows
     sums, log_likelihood = fold_rows(of_chunk, rows, floats, widest=widest, on_cpu=on_cpu)
     return jnp.vstack(sums), log_likelihood
 
