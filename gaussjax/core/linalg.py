@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gaussjax.core import machine
 from gaussjax.core.arrays import Array, namespace
@@ -256,9 +256,9 @@ def resolution(n_features: int, dtype: Any) -> float:
     return max(8 * (n_features**0.5 + 1) * float(jnp.finfo(dtype).eps), 1e-13)
 
 
-def all_definite(a: Square) -> Array:
-    """Whether every one of these matrices is positive definite."""
-    return namespace(a).isfinite(cholesky(a)).all()
+def is_definite(a: Square) -> Bool[Array, "..."]:
+    """Whether each of these matrices is positive definite. In NumPy, one that is not fails all."""
+    return namespace(a).isfinite(cholesky(a)).all((-2, -1))
 
 
 def weighted_sums(values: Float[Array, "*batch m n"], weights: Float[Array, "*batch n"]) -> Array:

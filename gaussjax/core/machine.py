@@ -164,9 +164,6 @@ GROUP_COLUMNS = 512
 # Up to this size, elimination in plain JAX beats the cost of calling LAPACK.
 SMALL_MATRIX = 12
 
-# From this size up, a CPU gains by asking of each matrix whether its eigenvalues are needed.
-LARGE_MATRIX = 24
-
 # A triangular solve of this size wakes OpenBLAS's threads. They then spin for long enough to halve
 # the speed of the pass that follows.
 WAKES_BLAS = 32

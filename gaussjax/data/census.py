@@ -141,7 +141,7 @@ def _bad_noise(noise: Array | None, cells: Bool[Array, "c d"]) -> Bool[Array, ""
     variances = linalg.diagonal(noise)
     spread = xp.sqrt(xp.where(variances == 0, 1, variances))
     unit = noise / spread[:, None] / spread[..., None]
-    definite = linalg.all_definite(unit + _NOISE_SLACK * linalg.identity_like(unit))
+    definite = linalg.is_definite(unit + _NOISE_SLACK * linalg.identity_like(unit)).all()
     return ~(definite & (xp.abs(unit - unit.mT) < _NOISE_SLACK).all())
 
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
@@ -39,7 +38,7 @@ class _Slope(NamedTuple):
         return matvec(inverse.T, matvec(inverse, self.gradient))
 
     def newton(self) -> Float[Array, " d"]:
-        curved = linalg.all_definite(lax.stop_gradient(self.curvature - _FLAT * self.metric))
+        curved = linalg.is_definite(lax.stop_gradient(self.curvature - _FLAT * self.metric))
         return self.towards(choose(curved, self.curvature, self.metric))
 
     def length(self, step: Float[Array, " d"]) -> Float[Array, ""]:
@@ -71,7 +70,7 @@ def find(terms: Terms) -> Float[Array, "m d"]:
     pairs = jnp.stack([jnp.broadcast_to(jnp.arange(k)[:, None], partners.shape), partners], -1)
     x, top = lax.map(climb, pairs.reshape(-1, 2), batch_size=_AT_ONCE)
 
-    is_top = jax.vmap(linalg.all_definite)(top.curvature + _FLAT * top.metric)
+    is_top = linalg.is_definite(top.curvature + _FLAT * top.metric)
     heights = jnp.where(is_top, top.height, -jnp.inf)
     rank = jnp.argsort(jnp.argsort(-heights))
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from gaussjax.core import control, linalg, machine
+from gaussjax.core import control, linalg
 from gaussjax.core.arrays import Array, namespace
 from gaussjax.core.linalg import Square, matmul
 from gaussjax.core.numerics import safe_divide
@@ -72,20 +72,14 @@ def raise_to(
         abs(diagonal) + (whitening is not None)
     )
     matrix = in_frame(least, whitening) + linalg.embed(rounding + 2 * jnp.maximum(-diagonal, 0))
-    if machine.is_cpu() and least.shape[1] >= machine.LARGE_MATRIX:
-        each = lax.map(_raised_if_thin, (sample.scatter[:, None], matrix[:, None]))
-        scatter, amounts = (a[:, 0] for a in each)
-    else:
-        scatter, amounts = _raised_if_thin((sample.scatter, matrix))
+    sound = linalg.is_definite(lax.stop_gradient(sample.scatter) - matrix)
+    # A sound component is given a floor of zero, whose eigenvalues take little finding.
+    scatter, amounts = control.when(
+        ~sound.all(),
+        lambda: _larger(sample.scatter, jnp.where(sound[:, None, None], 0, matrix)),
+        (sample.scatter, jnp.zeros_like(sample.count)),
+    )
     return replace(sample, scatter=scatter), amounts
-
-
-def _raised_if_thin(matrices: tuple[Square, Square]) -> tuple[Square, Float[Array, " k"]]:
-    """`_larger`, whose eigenvalues are needed only if some scatter is under its floor."""
-    scatter, floor = matrices
-    is_thin = ~linalg.all_definite(lax.stop_gradient(scatter) - floor)
-    sound = scatter, jnp.zeros(len(scatter), scatter.dtype)
-    return control.when(is_thin, lambda: _larger(scatter, floor), sound)
 
 
 def in_frame(variances: Float[Array, "k d"], whitening: Square | None) -> Square:

@@ -4,13 +4,12 @@ import pytest
 import scipy.linalg
 from jax.test_util import check_grads
 
-from gaussjax.core import machine
 from gaussjax.data.statistics import Statistics
 from gaussjax.em.floor import Floor, raise_to
 from tests.helpers import close
 
 
-@pytest.mark.parametrize("d", [5, machine.LARGE_MATRIX])
+@pytest.mark.parametrize("d", [5, 24])
 def test_only_what_is_under_the_floor_is_raised_and_its_derivative_is_right(d, x64):
     rng = np.random.default_rng(d)
     least, roots = rng.uniform(0.5, 2, d), rng.standard_normal((3, d, 9 * d))
