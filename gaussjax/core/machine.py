@@ -156,7 +156,7 @@ NARROW_ROW, TINY_ROW = 16, 4
 
 # The columns that a diagonal Δ² takes in one turn of its loop, on a CPU and on an accelerator,
 # and those that the accelerator takes in one launch. More would not fit a CPU's registers.
-FUSED_TERMS, LAUNCH_TERMS = (16, 128), 32
+CPU_TERMS, ACCELERATOR_TERMS, LAUNCH_TERMS = 16, 128, 32
 
 # Wider rows are whitened for so few components at a time that they have this many columns in all.
 GROUP_COLUMNS = 512

@@ -98,12 +98,12 @@ class Scaling(Whitener):
 
         return lax.platform_dependent(
             cpu=lambda: self.by_bands(x, means),
-            default=lambda: self._by_bands(x, means, machine.FUSED_TERMS[1], _launch_by_launch),
+            default=lambda: self._by_bands(x, means, machine.ACCELERATOR_TERMS, _launch_by_launch),
         )
 
     def by_bands(self, x: Columns, means: Float[Array, "... d"]) -> Float[Array, "... c"]:
         """Δ² in a CPU's elementwise loops, each of which takes a band of the columns."""
-        return self._by_bands(x, means, machine.FUSED_TERMS[0], _in_place)
+        return self._by_bands(x, means, machine.CPU_TERMS, _in_place)
 
     def _by_bands(self, x: Columns, means: Array, width: int, of_band: Callable) -> Array:
         def part(start: Array | int, count: int) -> Array:

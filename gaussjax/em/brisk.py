@@ -41,10 +41,11 @@ def until_done(
 ) -> driver.Run:
     """By the loop that suits the model now. A run turns to pruning once its clusters draw apart."""
     plan = run.memory or _Plan(*update.prepare(layout, run.state.point, data, setup))
-    terms, frame, memory = plan
-    memory = expectation.remember(terms, frame, data) if memory is None else memory
-    in_lanes = memory is None and expectation.takes_lanes(terms, frame, data)
-    loop, plan = _in_lanes if in_lanes else _by_any_kernel, _Plan(terms, frame, memory)
+    terms, frame = plan.terms, plan.frame
+    if plan.memory is None:
+        plan = plan._replace(memory=expectation.remember(terms, frame, data))
+    in_lanes = plan.memory is None and expectation.takes_lanes(terms, frame, data)
+    loop = _in_lanes if in_lanes else _by_any_kernel
     wakes_blas = frame.dense and terms.means.shape[1] in machine.QUIET_BLAS
     # A stream runs the caller's own code, which is left its threads.
     with quiet_blas if wakes_blas and blocks.in_memory(data) else contextlib.nullcontext():

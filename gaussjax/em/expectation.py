@@ -84,7 +84,7 @@ def may_overlap(terms: Terms, frame: Frame, data: blocks.Data) -> bool:
 
 @control.piece()
 def is_promising(terms: Terms, frame: Frame) -> Bool[Array, ""]:
-    """Whether to try it on this model."""
+    """Whether to try the quadratic kernel on this model."""
     near = quadratic.is_promising(lax.stop_gradient(terms))
 
     def on_accelerator() -> Any:

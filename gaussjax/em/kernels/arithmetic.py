@@ -163,8 +163,8 @@ class ByBands(Tile):
     def sums(self, frame: Frame, shares: Float[Array, "1 c"]) -> Float[Array, "1 b f"]:
         def of_band(first: Int[Array, ""]) -> Float[Array, " f"]:
             numbers = [first + i for i in range(machine.BAND_COLUMNS)]
-            residuals = [pick(self.x, n) - pick(frame.origins[0], n) for n in numbers]
-            return jnp.stack(sums_in_registers(features.weighted(False, shares[0], residuals)))
+            residuals = [pick(self.x, n)[None] - pick(frame.origins[0], n) for n in numbers]
+            return features.summed(False, shares, residuals)[:, 0]
 
         return lax.map(of_band, jnp.asarray(_runs(len(self.x), machine.BAND_COLUMNS)[0]))[None]
 
